@@ -1,0 +1,1 @@
+"""Settings, list formats, sources and reload."""

@@ -1,0 +1,1 @@
+"""State that outlives the process, in SQLite or PostgreSQL."""

@@ -1,0 +1,1 @@
+"""Reaching a target through one upstream. What goes wrong becomes a failure record."""
