@@ -1,0 +1,138 @@
+"""An upstream written as one piece, its parts joined by `:` and `@`, in any of the usual orders.
+
+A password may hold both characters, so the text is tried in every order. The reading whose host looks
+most like a host wins, and a tie is refused.
+"""
+
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from gateway.config.lists.fields import PROTOCOLS, Entry, Unusable, entry, read_scheme
+from gateway.config.lists.remarks import LABELS, is_place, is_remark
+
+WORD, NAME, ADDRESS = range(3)  # how surely a host is one: `squid`, `gw.example`, `192.0.2.1`
+
+_HOST = r"(?P<host>\[[0-9A-Fa-f:.]++\]|[\w.-]++)"
+_PORTS = r"(?P<ports>[0-9]++(?:[-\u2013][0-9]++)?)"
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]{0,15})://")
+_HOST_FIRST = re.compile(rf"{_HOST}:{_PORTS}(?:/?(?P<rest>[\s,;|#].*)?|(?P<joint>[:@])(?P<login>.*))")
+_HOST_LAST = re.compile(rf"(?P<joint>[:@]){_HOST}:{_PORTS}/?(?=[\s,;|#]|$)")
+_NOTE = re.compile(r"\t| #(?: |$)")
+_NO_LOGIN = re.compile(r"\s|[0-9.]{7,15}[,;|]")  # what cannot be in, or start, a username that comes first
+_NUMERIC = re.compile(r"[0-9]++(?:\.[0-9]++){3}|\[.*|[0-9A-Fa-f]*+:[0-9A-Fa-f]*+:[0-9A-Fa-f:.]*+")
+_DOTTED = re.compile(r"(?:[\w-]++\.)+[^\W\d_][\w-]++\.?|localhost", re.IGNORECASE)
+
+AMBIGUOUS = "it can be read in more than one way; write it as scheme://user:password@host:port"
+
+
+class Joined(NamedTuple):
+    entry: Entry
+    rest: str  # what follows it on the line
+    has_scheme: bool
+
+
+class _Reading(NamedTuple):
+    rank: int
+    host: str
+    ports: str
+    login: str | None
+    rest: str
+    is_url: bool = False
+
+
+def host_rank(text: str) -> int:
+    if _NUMERIC.fullmatch(text):
+        return ADDRESS
+    return NAME if _DOTTED.fullmatch(text) else WORD
+
+
+def could_be_host(word: str) -> bool:
+    """`squid:3128` names a host; `Total:400` and `10:30` do not."""
+    return word[:1].islower() and word not in LABELS
+
+
+def read_joined(text: str, scheme: str) -> Joined | None:
+    """None if the text does not start with an upstream in one piece."""
+    prefix = _SCHEME.match(text)
+    if prefix:
+        scheme, text = read_scheme(prefix[1]), text[prefix.end() :]
+    readings = _readings(text, has_scheme=bool(prefix))
+    if not readings:
+        return None
+    if len(readings) > 1:
+        readings.sort(key=lambda reading: -reading.rank)
+        if readings[0].rank == readings[1].rank:
+            raise Unusable(AMBIGUOUS)
+    _, host, ports, login, rest, is_url = readings[0]
+    if login is None:
+        return Joined(entry(scheme, host, ports), rest, bool(prefix))
+    username, _, password = login.partition(":")
+    if is_url and "%" in login:
+        username, password = _unquote(username), _unquote(password)
+    return Joined(entry(scheme, host, ports, username, password), rest, bool(prefix))
+
+
+def _readings(text: str, has_scheme: bool) -> list[_Reading]:
+    found = []
+    if match := _HOST_FIRST.fullmatch(text):
+        found.append(_host_first(match))
+    if not match or match["joint"]:
+        for last in _HOST_LAST.finditer(text):
+            if reading := _host_last(text, last, has_scheme):
+                found.append(reading)
+    plausible = [
+        reading
+        for reading in found
+        if reading.rank > WORD
+        or has_scheme
+        or (could_be_host(reading.host) and reading.rest.lstrip()[:1] in "#")
+    ]
+    if len(plausible) > 1:  # in `1.2.3.4:80@gw.example:7000`, what is no whole login cannot be the login
+        plausible = [r for r in plausible if r.is_url or r.login is None or ":" in r.login] or plausible
+    if len(plausible) == 1 and not plausible[0].is_url and ":" not in (plausible[0].login or ":"):
+        raise Unusable("there is a username but no password; end it with a colon if the password is empty")
+    return plausible
+
+
+def _host_first(match: re.Match[str]) -> _Reading:
+    host, ports, rest, _, login = match.groups("")
+    if " " in login or "\t" in login:
+        login = _NOTE.split(login, maxsplit=1)[0].rstrip()
+    first, colon, second = login.partition(":")
+    if is_remark(first) and not first[:1].isdigit() and _is_note(first, second):
+        return _Reading(host_rank(host), host, ports, None, rest or login.replace(":", "|"))
+    if not colon and is_place(first) and " " in first:
+        return _Reading(host_rank(host), host, ports, None, "")
+    if ":" in second and second.rpartition(":")[2].lower() in PROTOCOLS:
+        raise Unusable("the last field may be a protocol or part of the password; write it as a URL")
+    return _Reading(host_rank(host), host, ports, login, "")
+
+
+def _is_note(first: str, second: str) -> bool:
+    """Whether what follows a remark is more of the same (`US:elite`), rather than that user's password."""
+    if first.lower() in PROTOCOLS and (":" in second or not second):
+        return True
+    if not second:
+        return True
+    return bool(first) and not first.islower() and all(is_remark(f) or is_place(f) for f in second.split(":"))
+
+
+def _host_last(text: str, match: re.Match[str], has_scheme: bool) -> _Reading | None:
+    joint, host, ports = match.groups()
+    login, rest = text[: match.start()], text[match.end() :]
+    username, colon, _ = login.partition(":")
+    if _NO_LOGIN.match(username) or " " in username or "\t" in username or (joint == ":" and not colon):
+        return None
+    is_url = has_scheme and joint == "@"
+    rank = host_rank(host)
+    if rank == WORD and not (has_scheme or host[0].isalpha()):
+        return None
+    return _Reading(rank + is_url, host, ports, login, rest, is_url)  # a URL is the one standard order
+
+
+def _unquote(text: str) -> str:
+    try:
+        return unquote(text, errors="strict")
+    except UnicodeDecodeError:
+        raise Unusable("a %-escape in the login is not UTF-8; write a plain % as %25") from None

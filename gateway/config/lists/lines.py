@@ -1,0 +1,179 @@
+"""One line of a list that has no header: an upstream with whatever surrounds it, or just a note."""
+
+import csv
+import re
+
+from gateway.config.lists.fields import (
+    OTHER_PROTOCOLS,
+    PROTOCOLS,
+    Entry,
+    Unusable,
+    check_login,
+    entry,
+    read_protocol,
+    unsupported,
+)
+from gateway.config.lists.joined import AMBIGUOUS, WORD, Joined, could_be_host, host_rank, read_joined
+from gateway.config.lists.remarks import is_place, is_remark
+
+MAX_LINE = 4096
+DELIMITERS = "\t,;|"
+BLANKS = " \t\xa0\u200b\u200e\u200f\u3000\ufeff\x1a"  # with what copying from a page, or `cat`, leaves behind
+
+_COMMENTS = ("#", "//", "; ", ";;")
+_LEAD = re.compile(r"([^\s,;|]*+)[\s,;|]++")
+_QUOTED = re.compile(r"""(["'`])((?:(?!\1).)*+)\1[,;\t]*+(?:\s++\#.*)?""")
+_DELIMITER = re.compile(f"[{DELIMITERS}]")
+_COMMENT = re.compile(r"(?:^#|\s#(?:\s|$)|\s//\s).*")
+_PORTS = re.compile(r"[0-9]++(?:-[0-9]++|\.0)?")
+_ENDPOINT = re.compile(r"(?:\w++://)?[\w-]++(?:\.[\w-]++)++:[0-9]++")
+_PROXY_PORTS = frozenset(("1080", "3128", "8000", "8080", "8118", "8888", "9050"))  # `squid 3128` is no title
+_GAPS = re.compile(r"[\s,;|]+")
+_LINK = re.compile(r"https?://[\w.-]++/[^\s@]++(?!@)")
+_MEANT_AS_UPSTREAM = re.compile(
+    r"""
+      (?<![0-9.]) [0-9]++ (?:\.[0-9]++){3} | (?<![0-9.]) [0-9]++ (?:\.[0-9]++){2,}+ :[0-9]
+    | \w\.[^\W\d]\w*+ (?: :\S | [\t,;|][0-9] ) | localhost[:\s,;|] | \]:[0-9] | ::
+    | ^\w++:// | ^[^\s:]++:[^\s@]*+@ | ^[a-z][^\s:]*+:[^\s:]*+: | ^:[0-9] | ^[\w-]++(?:\.[\w-]++){1,}+:?$
+    """,
+    re.VERBOSE,
+)
+_NO_HEADER = "cannot tell which fields are the username and password; add a header row, or write it as a URL"
+
+
+def read_line(line: str, scheme: str) -> list[Entry]:
+    """The upstreams on a line: none on a title or a note. Raises `Unusable` for a failed attempt at one."""
+    text = line.strip(BLANKS)
+    if not text or (text.startswith(_COMMENTS) and not text.startswith(";;;")):
+        return []
+    if len(text) > MAX_LINE:
+        if several := _several(text, scheme):
+            return several
+        raise Unusable(f"longer than {MAX_LINE} characters")
+
+    protocol, rest = None, text
+    while True:
+        if rest[0] in "\"'`" and (quoted := _QUOTED.fullmatch(rest)) and quoted[2]:
+            rest = quoted[2]
+        lead = _LEAD.match(rest)
+        if not lead or lead.end() == len(rest) or not _is_lead(lead[1]):
+            break
+        protocol = PROTOCOLS.get(lead[1].lower().strip("[]:"), protocol)
+        rest = rest[lead.end() :]
+    scheme = protocol or scheme
+
+    if joined := read_joined(rest, scheme):
+        if not joined.rest:
+            return [joined.entry]
+        return _several(rest, scheme) or [_with_rest(joined)]
+    if found := read_fields(split(rest), scheme):
+        return [found]
+    if _MEANT_AS_UPSTREAM.search(_LINK.sub("", text)):
+        raise Unusable("expected a host and a port, as in host:port or scheme://user:password@host:port")
+    return []
+
+
+def read_fields(fields: list[str], scheme: str) -> Entry | None:
+    """A row without a header. The host is known by its looks, and the rest by where it stands."""
+    for at, field in enumerate(fields):
+        before, after = fields[:at], fields[at + 1 :]
+        rank = host_rank(field)
+        alone = at == 0 and len(fields) in (2, 4) and could_be_host(field) and after[0] in _PROXY_PORTS
+        if after and _PORTS.fullmatch(after[0]) and (rank > WORD or alone):
+            if len(after) > 2 and host_rank(after[1]) >= rank and _PORTS.fullmatch(after[2]):
+                if host_rank(after[1]) == rank:
+                    raise Unusable(AMBIGUOUS)
+                continue
+            return _complete(entry(scheme, field, after[0]), before, after[1:], has_scheme=False)
+        joined = read_joined(field, scheme) if ":" in field else None
+        if joined and (joined.has_scheme or host_rank(joined.entry.host) > WORD):
+            return _complete(joined.entry, before, after, joined.has_scheme)
+    return None
+
+
+def split(text: str) -> list[str]:
+    """Into fields, at the first delimiter that the text holds, or else at spaces."""
+    delimiter = _DELIMITER.search(text)
+    if not delimiter or (delimiter[0] != "\t" and len(text[: delimiter.start()].split()) > 1):
+        return _COMMENT.sub("", text).split()
+    if '"' not in text:
+        return [field.strip(BLANKS) for field in text.split(delimiter[0])]
+    try:
+        return next(csv.reader([text], delimiter=delimiter[0], skipinitialspace=True))
+    except csv.Error:
+        raise Unusable("it holds a control character") from None
+
+
+def _is_lead(word: str) -> bool:
+    """A bullet, a row number, a flag, a country or a protocol, ahead of the upstream."""
+    return ":" not in word[:-1] and word.count(".") < 3 and is_remark(word)
+
+
+def _several(text: str, scheme: str) -> list[Entry]:
+    """A line that holds nothing but upstreams, side by side."""
+    words = _GAPS.split(text.rstrip(",;|"))
+    if len(words) < 2 or not all(_ENDPOINT.match(word.rpartition("@")[2]) for word in words):
+        return []
+    found = [read_joined(word, scheme) if len(word) <= MAX_LINE else None for word in words]
+    return [joined.entry for joined in found if joined] if all(found) else []
+
+
+def _with_rest(joined: Joined) -> Entry:
+    rest = _COMMENT.sub("", joined.rest).lstrip(" ")
+    if _DELIMITER.match(rest):
+        return _complete(joined.entry, [], split(rest)[1:], joined.has_scheme)
+    words = rest.split()
+    if joined.entry.username is None and words and not is_remark(words[0]):
+        if len(words) == 2 and (words[0] + words[1]).isalpha() and not is_remark(words[1]):
+            if not is_remark(rest):
+                raise Unusable("two words follow that may be a login or a note; start a note with #")
+        elif ":" in words[0].rstrip(":") or (len(words) == 2 and not is_remark(words[1])):
+            return _complete(joined.entry, [], words, joined.has_scheme)
+    if any(map(_ENDPOINT.match, words)) and not is_remark(words[0]):
+        raise Unusable(AMBIGUOUS)
+    return joined.entry if joined.has_scheme else _with_protocol(joined.entry, words)
+
+
+def _complete(found: Entry, before: list[str], after: list[str], has_scheme: bool) -> Entry:
+    """Adds the protocol and the login from the fields on either side of the address."""
+    login = _login(after) or _login(before)
+    if login and found.username is not None:
+        login = None
+    others = [field for field in before + after if not login or field not in login]
+    if not has_scheme and others:
+        found = _with_protocol(found, others)
+    if not login:
+        return found
+    check_login(*login)
+    return Entry(found.scheme, found.host, found.ports, *login)
+
+
+def _with_protocol(found: Entry, fields: list[str]) -> Entry:
+    for field in fields:
+        if field.lower() in OTHER_PROTOCOLS and field.islower():
+            raise unsupported(field)
+    scheme = read_protocol(
+        " ".join(filter(is_remark, fields)).replace("(", " ").replace(")", " "), found.scheme
+    )
+    return found._replace(scheme=scheme) if scheme else found
+
+
+def _login(fields: list[str]) -> tuple[str, str] | None:
+    """The first field that is no remark is the username, provided that nothing else could be."""
+    start = next((at for at, field in enumerate(fields) if not is_remark(field)), None)
+    if start is None or fields[start] in OTHER_PROTOCOLS:
+        return None
+    username, *rest = fields[start:]
+    described = any(field and field.lower() not in PROTOCOLS for field in fields[:start])
+    if described and (is_place(username) or not username[0].islower()):
+        return None  # a town or a provider, after the country
+    if _ENDPOINT.match(username):
+        raise Unusable(AMBIGUOUS)
+    if ":" in username and all(map(is_remark, rest)):
+        username, _, password = username.partition(":")
+        return username, password
+    if rest and is_place(username) and is_place(rest[0]) and is_remark(rest[0]):
+        return None  # a town, before the country
+    if not rest or rest[0].lower() in PROTOCOLS or not all(is_remark(f) or is_place(f) for f in rest[1:]):
+        raise Unusable(_NO_HEADER)
+    return username, rest[0]

@@ -1,0 +1,113 @@
+"""Reads a list of upstreams, telling its format from its content."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gateway.config.errors import ConfigError, ListError, Skipped
+from gateway.config.files import decode, name_of, read_bytes
+from gateway.config.lists.documents import Found, read_document
+from gateway.config.lists.fields import Entry, Unusable, read_scheme
+from gateway.config.lists.json_tree import read_json, read_json_line
+from gateway.config.lists.text import read_text
+from gateway.config.tree import children
+from gateway.config.yaml_tree import YamlSyntaxError, read_yaml
+from gateway.policy.spec import Identity, Spec
+
+__all__ = ["Listing", "Skipped", "expand", "read_file", "read_list"]
+
+MAX_UPSTREAMS = 1_000_000
+MAX_SKIPPED = 200_000
+_SHOWN = 3  # reasons given when no line is usable
+_SNIFFED = 2**18  # characters in which a YAML list must show itself
+
+_PREAMBLE = re.compile(r"(?:\s++|(?:#|//)[^\n]*+)*+")
+_JSON = re.compile(r'\{\s*+["}/]|\[\s*+(?:["\[\]/]|\{\s*+["}]|$)')
+_JSON_LINES = re.compile(r"([^\n]{1,65536}+)\n\s*+[^\s\]}]")
+_YAML_FLOW = re.compile(r"\{|\[\s*+[{']")
+_YAML_START = re.compile(r"""---\s|%YAML|-\s|["']?[\w.-]++["']? *+:\s""")
+_YAML_NESTS = re.compile(r"^ *+(?:-\s|[\w-]++: ++[\[{&]|(?:server|host): )", re.MULTILINE)
+_YAML_RECORD = re.compile(r"^[ \t]*+(?:- ++\{|(?:- ++)?(?:server|host): )", re.MULTILINE)
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    specs: list[Spec]  # in order, each identity once
+    skipped: list[Skipped]
+
+
+def read_list(data: bytes, *, scheme: str = "http") -> Listing:
+    """`scheme` is for the lines that name none. Raises `ListError` past a limit, or if no line is usable."""
+    entries: list[Entry] = []
+    skipped: list[Skipped] = []
+    total = 0
+    try:
+        for found in _find(decode(data), read_scheme(scheme)):
+            if isinstance(found, Skipped):
+                skipped.append(found)
+                if len(skipped) > MAX_SKIPPED:
+                    raise ConfigError(f"more unusable lines than the limit of {MAX_SKIPPED:,}")
+            else:
+                entries.append(found)
+                total += len(found.ports)
+                if total > MAX_UPSTREAMS:
+                    raise ConfigError(f"more upstreams than the limit of {MAX_UPSTREAMS:,}, counting ranges")
+    except (ConfigError, Unusable) as error:
+        raise ListError(str(error)) from None
+    if not entries:
+        more = [f"and {len(skipped) - _SHOWN:,} more"] if len(skipped) > _SHOWN else []
+        reasons = "; ".join([*map(str, skipped[:_SHOWN]), *more])
+        raise ListError(f"no usable upstream in the list{f' ({reasons})' if reasons else ''}", skipped)
+    return Listing(expand(entries), skipped)
+
+
+def read_file(path: Path | str, scheme: str = "http") -> Listing:
+    """As `read_list`, with errors that name the file. `-` is standard input."""
+    path = Path(path)
+    try:
+        return read_list(read_bytes(path), scheme=scheme)
+    except ConfigError as error:
+        skipped = error.skipped if isinstance(error, ListError) else []
+        raise ListError(f"{name_of(path)}: {error}", skipped) from None
+
+
+def expand(entries: Iterable[Entry]) -> list[Spec]:
+    specs: dict[Identity, Spec] = {}
+    for scheme, host, ports, username, password, country in entries:
+        for port in ports:
+            identity = scheme, host, port, username, password
+            if identity not in specs:
+                specs[identity] = Spec(scheme, host, port, username, password, country)
+    return list(specs.values())
+
+
+def _find(text: str, scheme: str) -> Iterator[Found]:
+    preamble = _PREAMBLE.match(text)
+    start = preamble.end() if preamble else 0
+    if _JSON.match(text, start):
+        if _is_json_lines(text, start):
+            return read_text(text, scheme)
+        values = children(read_json(text, start), 1)
+        return (found for _, value, line in values for found in read_document(value, scheme, line))
+
+    is_flow = _YAML_FLOW.match(text, start)
+    if is_flow or (_YAML_START.match(text, start) and _YAML_NESTS.search(text, start, start + _SNIFFED)):
+        try:
+            return read_document(read_yaml(text), scheme)
+        except YamlSyntaxError:
+            # "Updated: today" and a bullet look like YAML too, but YAML with records is no good as lines.
+            if is_flow or _YAML_RECORD.search(text, start, start + _SNIFFED):
+                raise
+    return read_text(text, scheme)
+
+
+def _is_json_lines(text: str, start: int) -> bool:
+    """Whether there are several lines, and the first or (if it is broken) the second is a whole value."""
+    first = _JSON_LINES.match(text, start)
+    if not first:
+        return False
+    if read_json_line(first[1]) is not None:
+        return True
+    second = text[first.end(1) + 1 : first.end(1) + 65536].partition("\n")[0]
+    return second.startswith("{") and "[" not in first[1] and read_json_line(second) is not None

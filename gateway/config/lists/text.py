@@ -1,0 +1,125 @@
+"""A list made of lines: free-form ones, JSON lines, and tables as spreadsheets save them."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gateway.config.errors import ConfigError, Skipped
+from gateway.config.lists.documents import Found, read_document
+from gateway.config.lists.fields import Entry, Unusable
+from gateway.config.lists.joined import WORD, host_rank
+from gateway.config.lists.json_tree import read_json_line
+from gateway.config.lists.lines import BLANKS, DELIMITERS, MAX_LINE, read_line
+from gateway.config.lists.records import field_named, layout_of, pick, read_record
+from gateway.config.lists.remarks import LABELS
+
+MAX_LINES = 2_000_000
+_MAX_ROW_LINES = 20  # a quoted cell may hold line breaks, but a stray quote must not swallow the list
+
+_NAMES_A_HOST = re.compile("host|ip|addr|server|prox|ur[li]|point|gateway|domain|connection", re.IGNORECASE)
+_HAS_ADDRESS = re.compile(r"[0-9]\.[0-9]|[:,;|\t]\s?[0-9]{2}")
+_JSON_LINE = re.compile(r'\s*+(?:\{\s*+"|\[\s*+["{])')
+
+
+def read_text(text: str, scheme: str) -> Iterator[Found]:
+    if text.count("\n") > MAX_LINES:
+        raise ConfigError(f"longer than the limit of {MAX_LINES:,} lines")
+    lines = text.split("\n")
+    table: _Table | None = None
+    at = 0
+    while at < len(lines):
+        line = lines[at]
+        number = at = at + 1
+        try:
+            if not line:
+                continue
+            if _JSON_LINE.match(line):
+                if (value := read_json_line(line)) is None:
+                    raise Unusable("not valid JSON")
+                yield from read_document(value, scheme, number, listed=True)
+            elif not _HAS_ADDRESS.search(line) and (header := _Table.from_header(line)):
+                table = header
+            elif table and table.holds(line):
+                cells, taken = _cells(lines, at - 1, table.delimiter)
+                at += taken - 1
+                yield from table.read_row(cells, scheme)
+            else:
+                yield from read_line(line, scheme)
+        except Unusable as error:
+            yield Skipped(number, str(error))
+
+
+@dataclass(frozen=True)
+class _Table:
+    delimiter: str
+    names: tuple[str, ...]
+
+    @classmethod
+    def from_header(cls, line: str) -> "_Table | None":
+        if len(line) > MAX_LINE or not _NAMES_A_HOST.search(line):
+            return None
+        delimiter = max(DELIMITERS, key=line.count)
+        delimiter = delimiter if delimiter in line else " "
+        try:
+            names = tuple(_cells([line.lstrip("#")], 0, delimiter)[0])
+        except Unusable:
+            return None
+        layout = layout_of(names)
+        if "host" not in layout or len(names) < 2:
+            return None
+        if delimiter == " " and not ("port" in layout and all(map(field_named, names))):
+            return None  # a sentence
+        if len(layout) < 2 and any(name.count(" ") > 1 or not name for name in names):
+            return None  # a title
+        for name in names:
+            if field_named(name) and names.count(name) > 1:
+                raise ConfigError(f"the header has two columns named '{name}'")
+        return cls(delimiter, names)
+
+    def holds(self, line: str) -> bool:
+        """Whether the line is a row, rather than a comment or a line in another form."""
+        return self.delimiter in line and not line.lstrip().startswith(("#", "//"))
+
+    def read_row(self, cells: list[str], scheme: str) -> list[Entry]:
+        row = dict.fromkeys(self.names, "")
+        row.update(zip(self.names, cells, strict=False))
+        fields = pick(row)
+        if _is_filler(cells, fields):
+            return []
+        if any(cells[len(self.names) :]):
+            raise Unusable(
+                "more cells than the header has; put quotes around a cell that holds the delimiter"
+            )
+        if len(cells) < len(self.names) and "username" in fields and "password" not in fields:
+            raise Unusable("the row ends before its password")
+        return [read_record(fields, scheme)]
+
+
+def _is_filler(cells: list[str], fields: dict[str, str]) -> bool:
+    """A blank row, a subtitle or a total."""
+    host = fields.get("host", "")
+    if host_rank(host) > WORD or any(host_rank(cell) > WORD for cell in cells):
+        return False
+    if host.lower().rstrip(":") in LABELS or host.lower().startswith("total"):
+        return True
+    return not (_HAS_ADDRESS.search(host) or "password" in fields or fields.get("port", "").isdigit())
+
+
+def _cells(lines: list[str], at: int, delimiter: str) -> tuple[list[str], int]:
+    """The row that starts at this line, and how many lines it takes."""
+    line = lines[at]
+    if delimiter == " ":
+        return line.split(), 1
+    if '"' not in line:
+        return [cell.strip(BLANKS) for cell in line.split(delimiter)], 1
+    following = (f"{line.strip(' ')}\n" for line in lines[at : at + _MAX_ROW_LINES])
+    rows = csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        cells = next(rows)
+    except csv.Error:
+        raise Unusable("a quote is not closed where its cell ends") from None
+    # ="012345" is how an export keeps a spreadsheet from dropping the zero.
+    return [
+        cell[2:-1] if cell.startswith('="') and cell[-1] == '"' else cell for cell in cells
+    ], rows.line_num

@@ -1,0 +1,165 @@
+"""The keys of the settings file, and what each may hold. Defaults that policy reads live in its `rules`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from gateway.config.lists.fields import check_login
+from gateway.config.values import (
+    Address,
+    Amount,
+    Count,
+    Country,
+    Duration,
+    Interval,
+    Listen,
+    PoolName,
+    Scheme,
+    SiteName,
+    Statuses,
+    WebUrl,
+)
+from gateway.policy.rules import Budget, Cooldown, Health, PoolRule, Rules, SiteRule, Strategy
+from gateway.policy.spec import DEFAULT_POOL
+
+DEFAULT_LISTEN = Address("127.0.0.1", 8899)
+
+_RULES, _POOL, _SITE = Rules(), PoolRule(), SiteRule()
+_OrEmpty = BeforeValidator(lambda value: {} if value is None else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_empty(cls, value: object) -> object:
+        """A section whose keys are all commented out is null to YAML."""
+        return {} if value is None else value
+
+
+class BudgetSection(Section):
+    attempts: Count = _RULES.budget.attempts
+    deadline: Duration = _RULES.budget.deadline
+    connect: Duration = _RULES.budget.connect
+    response: Duration = _RULES.budget.response
+    stall: Duration = _RULES.budget.stall
+    idle: Duration = _RULES.budget.idle
+    total: Duration | None = _RULES.budget.total
+
+
+class CooldownSection(Section):
+    after: Count = _RULES.cooldown.after
+    base: Duration = _RULES.cooldown.base
+    max: Duration = _RULES.cooldown.max
+    disable_after: Count = _RULES.cooldown.disable_after
+    site_base: Duration = _RULES.cooldown.site_base
+    site_max: Duration = _RULES.cooldown.site_max
+
+    @model_validator(mode="after")
+    def _in_order(self) -> Self:
+        self.rule()
+        return self
+
+    def rule(self) -> Cooldown:
+        """Where only one of a pair is set, the other's default gives way."""
+        values = dict(self)
+        for low, high in ("base", "max"), ("site_base", "site_max"):
+            if values[low] > values[high]:
+                if {low, high} <= self.model_fields_set:
+                    raise ValueError(f"{low} must not be longer than {high}")
+                values[low] = values[high] = values[low if low in self.model_fields_set else high]
+        return Cooldown(**values)
+
+
+class HealthSection(Section):
+    url: WebUrl | None = _RULES.health.url
+    interval: Duration = _RULES.health.interval
+
+
+class PoolSection(Section):
+    price_per_gb: Amount = _POOL.price_per_gb
+    daily_limit_gb: Annotated[Amount, Field(gt=0)] | None = _POOL.daily_limit_gb
+
+
+class SiteSection(Section):
+    pool: PoolName | None = _SITE.pool
+    min_interval: Interval = _SITE.min_interval
+    max_connections: Count | None = _SITE.max_connections
+    block_statuses: Statuses = _SITE.block_statuses
+    retry_blocked: bool = _SITE.retry_blocked
+
+
+class Log(Section):
+    format: Literal["text", "json"] = "text"
+    level: Literal["debug", "info", "warning"] = "info"
+    access: bool = False
+
+
+class UpstreamSection(Section):
+    url: str | None = Field(default=None, repr=False)
+    file: Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")] | None = None
+    list_url: WebUrl | None = Field(default=None, repr=False)
+    refresh: Duration = 600.0
+    scheme: Scheme = "http"
+    pool: PoolName = DEFAULT_POOL
+    country: Country | None = None
+    tier: Count = 1
+    rotating: bool = False
+    max_connections: Count | None = None
+    username: str | None = None
+    password: str | None = Field(default=None, repr=False)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if [self.url, self.file, self.list_url].count(None) != 2:
+            raise ValueError("give exactly one of url, file and list_url")
+        if "refresh" in self.model_fields_set and self.list_url is None:
+            raise ValueError("refresh is only for a list_url; a file is read again whenever it changes")
+        if self.password and not self.username and self.url is None:
+            raise ValueError("there is a password but no username")
+        check_login(self.username or "", self.password or "")
+        return self
+
+
+class SettingsFile(Section):
+    listen: Listen = DEFAULT_LISTEN
+    session_listen: Listen | None = None
+    admin_listen: Listen | None = None
+    password: str | None = Field(default=None, repr=False)
+    admin_token: str | None = Field(default=None, repr=False)
+    state: str | None = Field(default=None, repr=False)
+    drain: Duration = 10.0
+    log: Log = Log()
+    strategy: Strategy = _RULES.strategy
+    standby: bool = _RULES.standby
+    upstreams: list[Any] | None = Field(
+        default=None, repr=False
+    )  # checked one by one: there may be very many
+    pools: Annotated[dict[PoolName, PoolSection], _OrEmpty] = {}
+    budget: BudgetSection = BudgetSection()
+    cooldown: CooldownSection = CooldownSection()
+    health: HealthSection = HealthSection()
+    sites: Annotated[dict[SiteName, SiteSection], _OrEmpty] = {}
+
+    def rules(self) -> Rules:
+        return Rules(
+            strategy=self.strategy,
+            standby=self.standby,
+            budget=Budget(**dict(self.budget)),
+            cooldown=self.cooldown.rule(),
+            health=Health(**dict(self.health)),
+            pools={name: PoolRule(**dict(pool)) for name, pool in self.pools.items()},
+            sites={name: SiteRule(**dict(site)) for name, site in self.sites.items()},
+        )
+
+
+SECTIONS: dict[str | int, type[Section]] = {
+    "log": Log,
+    "upstreams": UpstreamSection,
+    "pools": PoolSection,
+    "budget": BudgetSection,
+    "cooldown": CooldownSection,
+    "health": HealthSection,
+    "sites": SiteSection,
+}

@@ -1,0 +1,113 @@
+"""The settings that a gateway runs with: its file, its command line and its environment, put together."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
+
+from gateway.config.document import Document
+from gateway.config.errors import ConfigError
+from gateway.config.schema import DEFAULT_LISTEN, Log, SettingsFile
+from gateway.config.upstreams import ListSource, read_upstreams
+from gateway.config.values import Address, read_address
+from gateway.policy.rules import Rules
+from gateway.policy.spec import Spec
+
+__all__ = ["DEFAULT_LISTEN", "Address", "Log", "Settings", "load_settings"]
+
+_POSTGRES = ("postgresql://", "postgres://")
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    listen: Address
+    session_listen: Address
+    admin_listen: Address
+    password: str | None = field(repr=False)
+    admin_token: str | None = field(repr=False)
+    state: Path | str = field(repr=False)  # text is a PostgreSQL URL
+    drain: float
+    log: Log
+    rules: Rules
+    upstreams: Sequence[Spec | ListSource] = field(repr=False)
+
+    @property
+    def listeners(self) -> dict[str, Address]:
+        return {
+            "listen": self.listen,
+            "session_listen": self.session_listen,
+            "admin_listen": self.admin_listen,
+        }
+
+    def unguarded(self) -> tuple[str, str] | None:
+        """The key of a listener that strangers could use, and what to do about it."""
+        for key, address in self.listeners.items():
+            secret, remedy = self.password, "`password` in the configuration, or ROTAGATE_PASSWORD"
+            if key == "admin_listen":
+                secret, remedy = self.admin_token, "`admin_token` in the configuration, or ROTAGATE_TOKEN"
+            if not (secret or address.is_loopback):
+                return key, f"anyone who can reach {address} could use it: set {remedy}"
+        return None
+
+
+def load_settings(
+    path: Path | None,
+    lists: Sequence[Path] = (),
+    listen: str | None = None,
+    env: Mapping[str, str] = os.environ,
+) -> Settings:
+    """`lists` and `listen` take the place of the file's `upstreams` and `listen`."""
+    document = Document.read(path, env)
+    file = document.check(SettingsFile, document.root, as_is="upstreams")
+    if len(file.sites) < len(document.root.get("sites") or ()):
+        raise document.error(("sites",), "two entries name the same site")
+    if not lists and file.upstreams is None:
+        raise document.error(
+            (), "no upstreams: name a list, or set `upstreams:` (to [] if they will all be imported)"
+        )
+    try:
+        main = file.listen if listen is None else read_address(listen)
+    except ValueError as error:
+        raise ConfigError(f"--listen: {error}") from None
+
+    settings = Settings(
+        listen=main,
+        session_listen=file.session_listen or Address(main.host, main.port and main.port + 1),
+        admin_listen=file.admin_listen or Address(DEFAULT_LISTEN.host, main.port and main.port + 2),
+        password=file.password or env.get("ROTAGATE_PASSWORD") or None,
+        admin_token=file.admin_token or env.get("ROTAGATE_TOKEN") or None,
+        state=_state(document, file.state, main.port),
+        drain=file.drain,
+        log=file.log,
+        rules=file.rules(),
+        upstreams=[*map(ListSource.of_file, lists)] or read_upstreams(document, file.upstreams or []),
+    )
+    if mistake := _clash(settings) or settings.unguarded():
+        key, why = mistake
+        raise ConfigError(f"--listen: {why}") if listen and key == "listen" else document.error((key,), why)
+    return settings
+
+
+def _state(document: Document, written: str | None, port: int) -> Path | str:
+    state = written or document.env.get("ROTAGATE_STATE")
+    if not state:
+        name = "state.db" if port == DEFAULT_LISTEN.port else f"state-{port}.db"
+        return platformdirs.user_state_path("rotagate") / name
+    if state.startswith(_POSTGRES):
+        return state
+    if "://" in state:
+        raise document.error(("state",), "the state must be a file's path or a postgresql:// URL")
+    return document.resolve(state) if written else Path(state).expanduser().absolute()
+
+
+def _clash(settings: Settings) -> tuple[str, str] | None:
+    """The key of a listener that could not be bound as it stands, and why."""
+    taken: dict[Address, str] = {}
+    for key, address in settings.listeners.items():
+        if address.port > 65535:
+            return key, f"listen's port leaves no room for {key} above it: set {key}, or choose a lower port"
+        if address.port and taken.setdefault(address, key) != key:
+            return key, f"{taken[address]} and {key} are both {address}: give each its own port"
+    return None

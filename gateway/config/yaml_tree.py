@@ -1,0 +1,125 @@
+"""YAML, read so that `012345` and `no` stay text and every value knows its line.
+
+The tree is built here, from the parser's events, because PyYAML's own composer is one C call: it would
+hold the GIL, and so the event loop, for seconds on a large list.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import yaml
+
+from gateway.config.errors import ConfigError, show_key
+from gateway.config.tree import MAX_DEPTH, Map, Seq
+
+MAX_ALIASED = 5_000_000  # values that aliases may stand for, all told
+
+_Parser = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
+_NULLS = frozenset(("", "~", "null", "Null", "NULL"))
+
+
+class YamlSyntaxError(ConfigError):
+    """The text is not YAML at all, as opposed to YAML that is refused."""
+
+
+def read_yaml(text: str) -> Any:
+    """A `Map`, a `Seq`, text, or None for a null or an empty document."""
+    try:
+        return _Builder(_Parser(text).get_event).document()
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line = mark.line + 1 if mark else 1
+        source = "".join(text.split("\n", line)[line - 1 : line])
+        hint = "; inside {...} or [...], put quotes around a ${VARIABLE}" if "${" in source else ""
+        hint = "; indent with spaces, not tabs" if source.lstrip(" ").startswith("\t") else hint
+        raise YamlSyntaxError(f"line {line}: not valid YAML: {error.problem}{hint}") from None
+    except yaml.YAMLError:
+        raise YamlSyntaxError("not valid YAML: it holds a control character") from None
+
+
+def _refuse(event: Any, why: str) -> ConfigError:
+    return ConfigError(f"line {event.start_mark.line + 1}: {why}")
+
+
+class _Builder:
+    def __init__(self, next_event: Callable[[], Any]) -> None:
+        self._next = next_event
+        self._anchors: dict[str, tuple[Any, int]] = {}  # each with the number of values in it
+        self._written = 0
+        self._aliased = 0
+
+    def document(self) -> Any:
+        root = None
+        while not isinstance(event := self._next(), yaml.StreamEndEvent):
+            if isinstance(event, yaml.NodeEvent):
+                value = self._value(event, 0)
+                if root is not None and value is not None:
+                    raise _refuse(event, "a second YAML document starts here; only one is read")
+                root = root if value is None else value
+        return root
+
+    def _value(self, event: Any, depth: int) -> Any:
+        kind = type(event)
+        if kind is yaml.AliasEvent:
+            return self._alias(event)
+        if event.tag and not event.tag.startswith("tag:yaml.org,"):
+            raise _refuse(event, "put quotes around a value that starts with !")
+        if depth > MAX_DEPTH:
+            raise _refuse(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+        before = self._written + self._aliased
+        self._written += 1
+        if kind is yaml.ScalarEvent:
+            value = None if event.value in _NULLS and event.implicit[0] else event.value
+        elif kind is yaml.MappingStartEvent:
+            value = self._mapping(depth + 1)
+        else:
+            value = self._sequence(depth + 1)
+        if event.anchor:
+            if value is None:
+                raise _refuse(event, "put quotes around a value that starts with &")
+            self._anchors[event.anchor] = value, self._written + self._aliased - before
+        return value
+
+    def _alias(self, event: Any) -> Any:
+        if event.anchor not in self._anchors:
+            raise _refuse(event, "this alias has no anchor; put quotes around a value that starts with *")
+        value, size = self._anchors[event.anchor]
+        self._aliased += size
+        if self._aliased > MAX_ALIASED:
+            raise _refuse(event, f"aliases expand past the limit of {MAX_ALIASED:,} values")
+        return value
+
+    def _sequence(self, depth: int) -> Seq:
+        items = Seq()
+        items.lines = []
+        while type(event := self._next()) is not yaml.SequenceEndEvent:
+            items.lines.append(event.start_mark.line + 1)
+            items.append(self._value(event, depth))
+        return items
+
+    def _mapping(self, depth: int) -> Map:
+        pairs = Map()
+        pairs.lines = []
+        bases: list[Any] = []
+        while type(event := self._next()) is not yaml.MappingEndEvent:
+            line = event.start_mark.line + 1
+            if type(event) is not yaml.ScalarEvent:
+                raise _refuse(event, "a key must be text; put quotes around a value that starts with { or [")
+            key = sys.intern(event.value)
+            if key in pairs:
+                raise _refuse(event, f"the key '{show_key(key)}' is given twice")
+            value = self._value(self._next(), depth)
+            if key == "<<":
+                bases += value if isinstance(value, Seq) else [value]
+                if not all(isinstance(base, Map) for base in bases):
+                    raise _refuse(event, "only mappings can be merged with <<")
+            else:
+                pairs[key] = value
+                pairs.lines.append(line)
+        for base in bases:
+            for (key, value), line in zip(base.items(), base.lines, strict=True):
+                if key not in pairs:
+                    pairs[key] = value
+                    pairs.lines.append(line)
+        return pairs
