@@ -24,6 +24,13 @@ def children(node: dict[str, Any] | list[Any], line: int) -> Iterator[tuple[str 
     return ((key, value, at) for (key, value), at in zip(pairs, lines, strict=False))
 
 
+def discard(node: object) -> None:
+    """Empties a tree piece by piece. Dropping a large one whole would hold the GIL until it was freed."""
+    if isinstance(node, Map | Seq):
+        while node:
+            discard(node.pop() if isinstance(node, list) else node.popitem()[1])
+
+
 def line_of(node: object, path: Iterable[str | int]) -> int:
     """The line of the deepest step of `path` that exists."""
     line = 1

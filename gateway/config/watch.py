@@ -55,11 +55,25 @@ def routes(paths: Iterable[Path]) -> frozenset[Path]:
 
 async def notify(paths: frozenset[Path], wake: Callable[[], None]) -> None:
     """Calls `wake` on any event for these paths. It watches their folders, as a rename replaces a file."""
+    stop = asyncio.Event()
+    watcher = asyncio.create_task(_watch(paths, wake, stop))
+    try:
+        await asyncio.shield(watcher)  # cancelled directly, it would wait seconds for its thread
+    finally:
+        stop.set()
+        await watcher
+
+
+async def _watch(paths: frozenset[Path], wake: Callable[[], None], stop: asyncio.Event) -> None:
     names = set(map(str, paths))
     try:
         if folders := {path.parent for path in paths if path.parent.is_dir()}:
             async for _ in watchfiles.awatch(
-                *folders, watch_filter=lambda _, name: name in names, recursive=False, debounce=200
+                *folders,
+                watch_filter=lambda _, name: name in names,
+                recursive=False,
+                debounce=200,
+                stop_event=stop,
             ):
                 wake()
     except (OSError, RuntimeError, ExceptionGroup) as error:

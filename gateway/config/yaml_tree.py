@@ -11,9 +11,11 @@ from typing import Any
 import yaml
 
 from gateway.config.errors import ConfigError, show_key
-from gateway.config.tree import MAX_DEPTH, Map, Seq
+from gateway.config.tree import MAX_DEPTH, Map, Seq, children
 
 MAX_ALIASED = 5_000_000  # values that aliases may stand for, all told
+
+_PLACED = 20_000  # past this many values, a key is placed only by the line that its mapping starts on
 
 _Parser = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
@@ -98,10 +100,11 @@ class _Builder:
             items.append(self._value(event, depth))
         return items
 
-    def _mapping(self, depth: int) -> Map:
+    def _mapping(self, depth: int) -> dict[str, Any]:
         pairs = Map()
         pairs.lines = []
         bases: list[Any] = []
+        merged_at = 0
         while type(event := self._next()) is not yaml.MappingEndEvent:
             line = event.start_mark.line + 1
             if type(event) is not yaml.ScalarEvent:
@@ -111,15 +114,17 @@ class _Builder:
                 raise _refuse(event, f"the key '{show_key(key)}' is given twice")
             value = self._value(self._next(), depth)
             if key == "<<":
+                merged_at = line
                 bases += value if isinstance(value, Seq) else [value]
-                if not all(isinstance(base, Map) for base in bases):
+                if not all(isinstance(base, dict) for base in bases):
                     raise _refuse(event, "only mappings can be merged with <<")
             else:
                 pairs[key] = value
                 pairs.lines.append(line)
         for base in bases:
-            for (key, value), line in zip(base.items(), base.lines, strict=True):
-                if key not in pairs:
-                    pairs[key] = value
+            for name, value, line in children(base, merged_at):
+                if name not in pairs:
+                    pairs[str(name)] = value
                     pairs.lines.append(line)
-        return pairs
+        # The garbage collector skips a plain dict of text, but would stall on 100,000 of these.
+        return dict(pairs) if depth > 1 and self._written > _PLACED else pairs

@@ -15,7 +15,7 @@ WORD, NAME, ADDRESS = range(3)  # how surely a host is one: `squid`, `gw.example
 
 _HOST = r"(?P<host>\[[0-9A-Fa-f:.]++\]|[\w.-]++)"
 _PORTS = r"(?P<ports>[0-9]++(?:[-\u2013][0-9]++)?)"
-_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]{0,15})://")
+_SCHEME = re.compile(r"([a-z][a-z0-9+]{0,15})://|(http|socks[45]?):(?=[0-9.]{7,15}:)", re.IGNORECASE)
 _HOST_FIRST = re.compile(rf"{_HOST}:{_PORTS}(?:/?(?P<rest>[\s,;|#].*)?|(?P<joint>[:@])(?P<login>.*))")
 _HOST_LAST = re.compile(rf"(?P<joint>[:@]){_HOST}:{_PORTS}/?(?=[\s,;|#]|$)")
 _NOTE = re.compile(r"\t| #(?: |$)")
@@ -56,7 +56,7 @@ def read_joined(text: str, scheme: str) -> Joined | None:
     """None if the text does not start with an upstream in one piece."""
     prefix = _SCHEME.match(text)
     if prefix:
-        scheme, text = read_scheme(prefix[1]), text[prefix.end() :]
+        scheme, text = read_scheme(prefix[1] or prefix[2]), text[prefix.end() :]
     readings = _readings(text, has_scheme=bool(prefix))
     if not readings:
         return None
@@ -99,23 +99,27 @@ def _host_first(match: re.Match[str]) -> _Reading:
     host, ports, rest, _, login = match.groups("")
     if " " in login or "\t" in login:
         login = _NOTE.split(login, maxsplit=1)[0].rstrip()
-    first, colon, second = login.partition(":")
-    if is_remark(first) and not first[:1].isdigit() and _is_note(first, second):
-        return _Reading(host_rank(host), host, ports, None, rest or login.replace(":", "|"))
-    if not colon and is_place(first) and " " in first:
-        return _Reading(host_rank(host), host, ports, None, "")
-    if ":" in second and second.rpartition(":")[2].lower() in PROTOCOLS:
+    if login and _is_note(login):
+        return _Reading(host_rank(host), host, ports, None, "|" + login.replace(":", "|"))
+    if login.count(":") > 1 and login.rpartition(":")[2].lower() in PROTOCOLS:
         raise Unusable("the last field may be a protocol or part of the password; write it as a URL")
-    return _Reading(host_rank(host), host, ports, login, "")
+    return _Reading(host_rank(host), host, ports, login or None, rest)
 
 
-def _is_note(first: str, second: str) -> bool:
-    """Whether what follows a remark is more of the same (`US:elite`), rather than that user's password."""
-    if first.lower() in PROTOCOLS and (":" in second or not second):
+def _is_note(text: str) -> bool:
+    """Whether what follows `host:port:` describes it, as `US:elite` does, rather than logs in to it."""
+    first, *others = text.split(":")
+    if " " in first and is_place(first):
         return True
-    if not second:
+    if not first or first[0].isdigit() or not is_remark(first):
+        return False
+    if not others or (first.lower() in PROTOCOLS and len(others) == 2):
         return True
-    return bool(first) and not first.islower() and all(is_remark(f) or is_place(f) for f in second.split(":"))
+    if first.islower() or not all(is_remark(field) or is_place(field) for field in others):
+        return False
+    if is_place(first) and not all(map(is_remark, others)):  # Jordan:Amman
+        raise Unusable("what follows the port may be a place or a login; write it as a URL")
+    return True
 
 
 def _host_last(text: str, match: re.Match[str], has_scheme: bool) -> _Reading | None:

@@ -23,13 +23,21 @@ BLANKS = " \t\xa0\u200b\u200e\u200f\u3000\ufeff\x1a"  # with what copying from a
 _COMMENTS = ("#", "//", "; ", ";;")
 _LEAD = re.compile(r"([^\s,;|]*+)[\s,;|]++")
 _QUOTED = re.compile(r"""(["'`])((?:(?!\1).)*+)\1[,;\t]*+(?:\s++\#.*)?""")
+_LABEL = re.compile(
+    r"[^\W\d][\w ]{0,40}+: ++(?=.)|(?:export |set )?(?:https?|all)_proxy=(?=.)", re.IGNORECASE
+)
+_LOGIN_IN_NOTE = re.compile(
+    r"\b(?:user(?:name)?|login|pass(?:word)?|pwd?)(?::\s|=)|\(\w++:[^\s)]++\)", re.IGNORECASE
+)
 _DELIMITER = re.compile(f"[{DELIMITERS}]")
 _COMMENT = re.compile(r"(?:^#|\s#(?:\s|$)|\s//\s).*")
 _PORTS = re.compile(r"[0-9]++(?:-[0-9]++|\.0)?")
 _ENDPOINT = re.compile(r"(?:\w++://)?[\w-]++(?:\.[\w-]++)++:[0-9]++")
 _PROXY_PORTS = frozenset(("1080", "3128", "8000", "8080", "8118", "8888", "9050"))  # `squid 3128` is no title
+_PROVIDER = re.compile(r"AS[0-9]|[A-Z]++$|\S++ ")
 _GAPS = re.compile(r"[\s,;|]+")
 _LINK = re.compile(r"https?://[\w.-]++/[^\s@]++(?!@)")
+_LEGEND = re.compile(r"[a-z_:/@]*\b(?:host|ip):port\b[a-z_:@]*+", re.IGNORECASE)
 _MEANT_AS_UPSTREAM = re.compile(
     r"""
       (?<![0-9.]) [0-9]++ (?:\.[0-9]++){3} | (?<![0-9.]) [0-9]++ (?:\.[0-9]++){2,}+ :[0-9]
@@ -52,6 +60,8 @@ def read_line(line: str, scheme: str) -> list[Entry]:
         raise Unusable(f"longer than {MAX_LINE} characters")
 
     protocol, rest = None, text
+    if label := _LABEL.match(text):
+        protocol, rest = read_protocol(label[0], scheme), text[label.end() :]
     while True:
         if rest[0] in "\"'`" and (quoted := _QUOTED.fullmatch(rest)) and quoted[2]:
             rest = quoted[2]
@@ -63,12 +73,11 @@ def read_line(line: str, scheme: str) -> list[Entry]:
     scheme = protocol or scheme
 
     if joined := read_joined(rest, scheme):
-        if not joined.rest:
-            return [joined.entry]
-        return _several(rest, scheme) or [_with_rest(joined)]
+        several = _several(rest, scheme) if _GAPS.search(rest) else []
+        return several or [_with_rest(joined) if joined.rest else joined.entry]
     if found := read_fields(split(rest), scheme):
         return [found]
-    if _MEANT_AS_UPSTREAM.search(_LINK.sub("", text)):
+    if _MEANT_AS_UPSTREAM.search(_LINK.sub("", text)) and not _LEGEND.fullmatch(text):
         raise Unusable("expected a host and a port, as in host:port or scheme://user:password@host:port")
     return []
 
@@ -122,12 +131,16 @@ def _with_rest(joined: Joined) -> Entry:
     rest = _COMMENT.sub("", joined.rest).lstrip(" ")
     if _DELIMITER.match(rest):
         return _complete(joined.entry, [], split(rest)[1:], joined.has_scheme)
+    if joined.entry.username is None and _LOGIN_IN_NOTE.search(rest):
+        raise Unusable("the note seems to hold a login; write it as host:port:user:password")
     words = rest.split()
-    if joined.entry.username is None and words and not is_remark(words[0]):
-        if len(words) == 2 and (words[0] + words[1]).isalpha() and not is_remark(words[1]):
-            if not is_remark(rest):
-                raise Unusable("two words follow that may be a login or a note; start a note with #")
-        elif ":" in words[0].rstrip(":") or (len(words) == 2 and not is_remark(words[1])):
+    first, *others = [word for word in words if word.lower() not in PROTOCOLS and word != "-"] or [""]
+    if joined.entry.username is None and not is_remark(first) and not is_remark(rest):
+        password = others and (others[0].isdigit() or not is_remark(others[0]))
+        is_pair = password and all(map(is_remark, others[1:]))
+        if is_pair and (first + others[0]).isalpha():
+            raise Unusable("two words follow that may be a login or a note; start a note with #")
+        if is_pair or ":" in first.rstrip(":"):
             return _complete(joined.entry, [], words, joined.has_scheme)
     if any(map(_ENDPOINT.match, words)) and not is_remark(words[0]):
         raise Unusable(AMBIGUOUS)
@@ -136,6 +149,10 @@ def _with_rest(joined: Joined) -> Entry:
 
 def _complete(found: Entry, before: list[str], after: list[str], has_scheme: bool) -> Entry:
     """Adds the protocol and the login from the fields on either side of the address."""
+    if len(before) > 1 and all(map(is_place, before)):
+        if not is_remark(" ".join(before)):
+            raise Unusable(_NO_HEADER)
+        before = []  # United States
     login = _login(after) or _login(before)
     if login and found.username is not None:
         login = None
@@ -165,7 +182,7 @@ def _login(fields: list[str]) -> tuple[str, str] | None:
         return None
     username, *rest = fields[start:]
     described = any(field and field.lower() not in PROTOCOLS for field in fields[:start])
-    if described and (is_place(username) or not username[0].islower()):
+    if described and (is_place(username) or _PROVIDER.match(username)):
         return None  # a town or a provider, after the country
     if _ENDPOINT.match(username):
         raise Unusable(AMBIGUOUS)
@@ -174,6 +191,7 @@ def _login(fields: list[str]) -> tuple[str, str] | None:
         return username, password
     if rest and is_place(username) and is_place(rest[0]) and is_remark(rest[0]):
         return None  # a town, before the country
-    if not rest or rest[0].lower() in PROTOCOLS or not all(is_remark(f) or is_place(f) for f in rest[1:]):
+    rest_describes = all(is_remark(field) or is_place(field) for field in rest[1:])
+    if not rest or " " in username or rest[0].lower() in PROTOCOLS or not rest_describes:
         raise Unusable(_NO_HEADER)
     return username, rest[0]

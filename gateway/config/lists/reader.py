@@ -8,10 +8,10 @@ from pathlib import Path
 from gateway.config.errors import ConfigError, ListError, Skipped
 from gateway.config.files import decode, name_of, read_bytes
 from gateway.config.lists.documents import Found, read_document
-from gateway.config.lists.fields import Entry, Unusable, read_scheme
+from gateway.config.lists.fields import Unusable, read_scheme
 from gateway.config.lists.json_tree import read_json, read_json_line
 from gateway.config.lists.text import read_text
-from gateway.config.tree import children
+from gateway.config.tree import children, discard
 from gateway.config.yaml_tree import YamlSyntaxError, read_yaml
 from gateway.policy.spec import Identity, Spec
 
@@ -22,13 +22,16 @@ MAX_SKIPPED = 200_000
 _SHOWN = 3  # reasons given when no line is usable
 _SNIFFED = 2**18  # characters in which a YAML list must show itself
 
+_FENCE = re.compile(r"^```\w*+$", re.MULTILINE)  # comes along when a list is copied from a page or a chat
 _PREAMBLE = re.compile(r"(?:\s++|(?:#|//)[^\n]*+)*+")
 _JSON = re.compile(r'\{\s*+["}/]|\[\s*+(?:["\[\]/]|\{\s*+["}]|$)')
 _JSON_LINES = re.compile(r"([^\n]{1,65536}+)\n\s*+[^\s\]}]")
 _YAML_FLOW = re.compile(r"\{|\[\s*+[{']")
 _YAML_START = re.compile(r"""---\s|%YAML|-\s|["']?[\w.-]++["']? *+:\s""")
 _YAML_NESTS = re.compile(r"^ *+(?:-\s|[\w-]++: ++[\[{&]|(?:server|host): )", re.MULTILINE)
-_YAML_RECORD = re.compile(r"^[ \t]*+(?:- ++\{|(?:- ++)?(?:server|host): )", re.MULTILINE)
+_YAML_RECORD = re.compile(r"^[ \t]*+(?:- ++\{|proxies: ++\[|(?:- ++)?(?:server|host): )", re.MULTILINE)
+
+_Row = tuple[str, str, range, str | None, str | None, str | None]  # the fields of an `Entry`
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +42,7 @@ class Listing:
 
 def read_list(data: bytes, *, scheme: str = "http") -> Listing:
     """`scheme` is for the lines that name none. Raises `ListError` past a limit, or if no line is usable."""
-    entries: list[Entry] = []
+    entries: list[_Row] = []
     skipped: list[Skipped] = []
     total = 0
     try:
@@ -49,7 +52,7 @@ def read_list(data: bytes, *, scheme: str = "http") -> Listing:
                 if len(skipped) > MAX_SKIPPED:
                     raise ConfigError(f"more unusable lines than the limit of {MAX_SKIPPED:,}")
             else:
-                entries.append(found)
+                entries.append(found[:])  # as a plain tuple, which the garbage collector need not visit
                 total += len(found.ports)
                 if total > MAX_UPSTREAMS:
                     raise ConfigError(f"more upstreams than the limit of {MAX_UPSTREAMS:,}, counting ranges")
@@ -72,7 +75,7 @@ def read_file(path: Path | str, scheme: str = "http") -> Listing:
         raise ListError(f"{name_of(path)}: {error}", skipped) from None
 
 
-def expand(entries: Iterable[Entry]) -> list[Spec]:
+def expand(entries: Iterable[_Row]) -> list[Spec]:
     specs: dict[Identity, Spec] = {}
     for scheme, host, ports, username, password, country in entries:
         for port in ports:
@@ -83,23 +86,30 @@ def expand(entries: Iterable[Entry]) -> list[Spec]:
 
 
 def _find(text: str, scheme: str) -> Iterator[Found]:
+    if "```" in text:
+        text = _FENCE.sub("", text)
     preamble = _PREAMBLE.match(text)
     start = preamble.end() if preamble else 0
     if _JSON.match(text, start):
         if _is_json_lines(text, start):
             return read_text(text, scheme)
-        values = children(read_json(text, start), 1)
-        return (found for _, value, line in values for found in read_document(value, scheme, line))
+        return _read_documents(read_json(text, start), scheme)
 
     is_flow = _YAML_FLOW.match(text, start)
     if is_flow or (_YAML_START.match(text, start) and _YAML_NESTS.search(text, start, start + _SNIFFED)):
         try:
-            return read_document(read_yaml(text), scheme)
+            return _read_documents([read_yaml(text)], scheme)
         except YamlSyntaxError:
             # "Updated: today" and a bullet look like YAML too, but YAML with records is no good as lines.
             if is_flow or _YAML_RECORD.search(text, start, start + _SNIFFED):
                 raise
     return read_text(text, scheme)
+
+
+def _read_documents(documents: list[object], scheme: str) -> Iterator[Found]:
+    for _, document, line in children(documents, 1):
+        yield from read_document(document, scheme, line)
+        discard(document)
 
 
 def _is_json_lines(text: str, start: int) -> bool:

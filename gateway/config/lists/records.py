@@ -18,8 +18,8 @@ _SYNONYMS = {
     "port": "port portnumber portno serverport ports portrange",
     "http_port": "httpport porthttp httpsport porthttps",
     "socks_port": "socks5port portsocks5 socksport portsocks",
-    "username": "username user login userid usr uname authuser authusername",
-    "password": "password pass passwd pwd pw authpass authpassword",
+    "username": "username user login userid usr uname authuser authusername benutzer usuario utilisateur",
+    "password": "password pass passwd pwd pw authpass authpassword secret passwort senha motdepasse",
     "auth": "auth credentials authentication userpass loginpassword usernamepassword",
     "protocol": "protocol protocols scheme proto",
     "type": "type types",
@@ -49,12 +49,18 @@ def layout_of(keys: tuple[str, ...]) -> Layout:
 
 def pick(record: Mapping[str, Any]) -> dict[str, Any]:
     """The best value that the record has for each field."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for field, keys in layout_of(tuple(record)).items():
         for key in keys:
-            if value := record[key]:
-                fields[field] = _country(record, keys) if field == "country" else value
-                break
+            if not (value := record[key]):
+                continue
+            if field == "host" and (not isinstance(value, str) or " " in value.strip()):
+                fields.setdefault(
+                    field, value
+                )  # "proxy": true, or a street address: a later key may do better
+                continue
+            fields[field] = _country(record, keys) if field == "country" else value
+            break
     return fields
 
 

@@ -33,6 +33,7 @@ _SHAPES = re.compile(
     | [0-9.,]++ \s? (?i: ms | s | sec | % )   # 641ms
     | [0-9]{1,4} [./:-] [0-9][0-9./:TZ +-]*+  # a date, a time, an exit address
     | [0-9]{1,3} | [0-9]++[.):]               # a score, a row number
+    | AS[0-9]++                               # a network
     | [A-Z]{2} -[A-Z] (?:-[A-Z])? !?          # country, anonymity and SSL, as in DE-H-S!
     """,
     re.VERBOSE,

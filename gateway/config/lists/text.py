@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gateway.config.errors import ConfigError, Skipped
+from gateway.config.errors import ConfigError, Skipped, show_key
 from gateway.config.lists.documents import Found, read_document
 from gateway.config.lists.fields import Entry, Unusable
 from gateway.config.lists.joined import WORD, host_rank
@@ -74,7 +74,7 @@ class _Table:
             return None  # a title
         for name in names:
             if field_named(name) and names.count(name) > 1:
-                raise ConfigError(f"the header has two columns named '{name}'")
+                raise ConfigError(f"the header has two columns named '{show_key(name)}'")
         return cls(delimiter, names)
 
     def holds(self, line: str) -> bool:
@@ -97,11 +97,11 @@ class _Table:
 
 
 def _is_filler(cells: list[str], fields: dict[str, str]) -> bool:
-    """A blank row, a subtitle or a total."""
+    """A blank row, a rule, a subtitle or a total."""
     host = fields.get("host", "")
     if host_rank(host) > WORD or any(host_rank(cell) > WORD for cell in cells):
         return False
-    if host.lower().rstrip(":") in LABELS or host.lower().startswith("total"):
+    if host.lower().rstrip(":") in LABELS or host.lower().startswith(("total", "--", ":-")):
         return True
     return not (_HAS_ADDRESS.search(host) or "password" in fields or fields.get("port", "").isdigit())
 
