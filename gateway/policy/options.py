@@ -1,0 +1,54 @@
+"""What a client asks for in its proxy username."""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from gateway.policy.failures import Refused, printable
+
+MAX_VALUE = 128
+
+
+class Options(NamedTuple):
+    session: str | None = None
+    lease: str | None = None
+    pool: str | None = None
+    country: str | None = None
+    strict: bool = False
+
+
+NO_OPTIONS = Options()
+
+
+@lru_cache(maxsize=1024)
+def parse_options(username: str) -> Options:
+    values: dict[str, str] = {}
+    parts = [part.strip() for part in username.split(",")]
+    for part in parts:
+        name, hyphen, value = part.partition("-")
+        name, shown = name.lower(), printable(part, 60)
+        if not hyphen:
+            if len(parts) > 1 and part and name != "strict":
+                raise _unknown(shown)
+        elif name not in ("session", "lease", "pool", "country"):
+            raise _unknown(shown)
+        elif not 0 < len(value) <= MAX_VALUE or not value.isprintable():
+            raise Refused(400, f"option '{shown}' needs a value of 1 to {MAX_VALUE} printable characters")
+        elif values.setdefault(name, value) != value:
+            raise Refused(400, f"option '{name}' is given twice")
+    if "session" in values and "lease" in values:
+        raise Refused(400, "use a session or a lease, not both")
+    strict = any(part.lower() == "strict" for part in parts)
+    country = country_code(values.get("country"))
+    return Options(values.get("session"), values.get("lease"), values.get("pool"), country, strict)
+
+
+def country_code(text: str | None) -> str | None:
+    if text is not None and not re.fullmatch("[A-Za-z]{2}", text):
+        raise Refused(400, f"unknown country '{printable(text, 60)}': use a two-letter code")
+    return text and text.lower()
+
+
+def _unknown(shown: str) -> Refused:
+    known = "session-ID, lease-ID, pool-NAME, country-CC or strict"
+    return Refused(400, f"unknown option '{shown}' in the proxy username: use {known}")

@@ -1,0 +1,152 @@
+"""Keeping a session on its upstream, and deciding when it must move.
+
+Until a target has answered, the pin is provisional and the first failure moves it. After that it is
+settled: it moves only when it has failed twice running and another upstream then reaches the site.
+"""
+
+from typing import NamedTuple
+
+from gateway.policy.events import SessionChanged
+from gateway.policy.failures import REJECTED, Blame, Failure, Kind, Refused
+from gateway.policy.health import State
+from gateway.policy.jobs import Attempt, Job, Role
+from gateway.policy.search import Wait, search
+from gateway.policy.sessions import SAVE_EVERY, Session
+from gateway.policy.slots import admits, begin, has_room
+from gateway.policy.strategies import choose_for_session
+from gateway.policy.upstreams import Shelf, Upstream
+
+BLIP = 0.5  # the pause before the pin is tried again
+MAX_NOTED_SITES = 64
+
+
+class Claim(NamedTuple):
+    """The shared store must agree to this session's pin before it is used."""
+
+    session: Session
+
+
+def join(job: Job, name: str) -> Session:
+    pool, view, site = job.pool, job.view, job.site.name
+    session = pool.sessions.use(name, job.began)
+    pin = pool.upstreams.get(session.upstream or "")
+    if pin and not pin.fits(view.pool, view.country):
+        # One site that needs another pool must not cost the session its address everywhere else.
+        side = f"{name},{view.pool or ''},{view.country or ''}"
+        session.detours = dict([*(session.detours or {}).items(), (site, side)][-MAX_NOTED_SITES:])
+        session = pool.sessions.use(side, job.began)
+    if session.visited is not None and site not in session.visited:
+        session.visited = session.visited | {site} if len(session.visited) < MAX_NOTED_SITES else None
+    session.strict = job.options.strict
+    session.active += 1
+    if session.upstream and job.began > session.saved_at + SAVE_EVERY:
+        pool.emit(SessionChanged(session))
+    return session
+
+
+def pick(job: Job, session: Session, now: float) -> Attempt | Wait | Claim:
+    pool = job.pool
+    pin = pool.upstreams.get(session.upstream or "")
+    on_pin = [a for a in job.attempts if a.upstream is pin and a.exit == session.exit]
+    lost = _why_lost(job, session, pin, now)
+    if lost and session.home and session.strict:
+        raise Refused(503, f"strict session '{session.name}' cannot move, and its upstream {lost}", 5)
+    if pin is None or lost or (on_pin and not session.home):
+        found = search(job, now, choose_for_session)
+        if isinstance(found, Wait):
+            return found
+        session.home = None
+        pool.pin(session, found[0].id)
+        return Claim(session) if pool.shared else begin(job, found[0], now, found[1], session.exit)
+    if pool.shared and not session.claimed and not session.home:
+        return Claim(session)
+    if on_pin and (failure := on_pin[-1].failure):
+        if _may_move(job, session, pin, failure):
+            return _elsewhere(job, session, pin, failure, now)
+        if len(on_pin) > 1 and failure.kind is not Kind.PROXY_THROTTLED:
+            raise Refused(502, "the session's upstream failed twice")
+        if now < (again := on_pin[-1].began + (on_pin[-1].elapsed or 0) + BLIP):
+            return Wait(again)
+    return stay(job, pin, session.exit, now)
+
+
+def stay(job: Job, upstream: Upstream, exit: str, now: float) -> Attempt | Wait:
+    """Use this upstream whatever its health, though within its limits."""
+    health = upstream.health
+    if health.reason == Kind.PROXY_THROTTLED and health.until:
+        return Wait(health.until)
+    job.busy_until = job.deadline
+    return (
+        begin(job, upstream, now, Role.ORDINARY, exit)
+        if has_room(job, upstream, now)
+        else Wait(job.busy_until)
+    )
+
+
+def answered(job: Job, session: Session, attempt: Attempt) -> None:
+    through = attempt.upstream.id, attempt.exit
+    if through == session.candidate:
+        job.pool.pin(session, *through)
+    elif through == (session.upstream, session.exit):
+        session.strikes, session.candidate = 0, None
+        if session.home is None:
+            session.home = job.site.name
+            job.pool.emit(SessionChanged(session))
+
+
+def failed(session: Session, attempt: Attempt, now: float) -> None:
+    """Requests that fail side by side are one blip, and count once."""
+    if attempt.upstream.id == session.upstream and attempt.began >= session.struck_at:
+        session.strikes += 1
+        session.struck_at = now
+
+
+def _why_lost(job: Job, session: Session, pin: Upstream | None, now: float) -> str | None:
+    """Why the pin is not worth even one try."""
+    if pin is None:
+        return "is no longer listed" if session.upstream else None
+    if pin.shelf is None:
+        return job.pool.withheld(pin) or "is leased"
+    if not pin.fits(job.view.pool, job.view.country):
+        return "is in another pool or country"
+    pause = pin.account and pin.account.pause
+    if session.home and pin.shelf is Shelf.RESTING and pause and pause.reason in REJECTED:
+        return f"has its account paused ({pause.reason})"
+    block = session.strict and job.pool.blocks.get(job.site.name, pin.id)
+    if block and block.reason == Kind.TARGET_BLOCKED and now < block.until and session.home:
+        return f"is blocked by {job.site.name}"
+    return None
+
+
+def _may_move(job: Job, session: Session, pin: Upstream, failure: Failure) -> bool:
+    if session.strict or session.strikes < 2 or failure.kind is Kind.PROXY_THROTTLED:
+        return False
+    if failure.blame in (Blame.UPSTREAM, Blame.ACCOUNT) or job.site.name == session.home:
+        return True
+    # A third-party site. An upstream that refuses it, or is carrying other traffic, is not broken.
+    silent = failure.kind not in (Kind.TUNNEL_REFUSED, Kind.TARGET_TLS) and not session.active > 1
+    return pin.worked_at < job.began and (silent or pin.health.state is not State.ELIGIBLE)
+
+
+def _elsewhere(job: Job, session: Session, pin: Upstream, failure: Failure, now: float) -> Attempt | Wait:
+    """Try where the session would move to. It moves only if that reaches the site."""
+    pool = job.pool
+    if session.candidate:
+        id, exit = session.candidate
+        upstream = pool.upstreams.get(id)
+        untried = all(attempt.exit != exit for attempt in job.attempts)
+        if (
+            upstream
+            and upstream.shelf is not None
+            and untried
+            and (upstream is pin or admits(job, upstream, now))
+        ):
+            return stay(job, upstream, exit, now)
+    if pin.spec.rotating and failure.blame is not Blame.UPSTREAM and failure.blame is not Blame.ACCOUNT:
+        session.candidate = pin.id, pool.new_exit()
+        return stay(job, pin, session.candidate[1], now)
+    found = search(job, now, choose_for_session)
+    if isinstance(found, Wait):
+        return found
+    session.candidate = found[0].id, pool.new_exit()
+    return begin(job, found[0], now, found[1], session.candidate[1])
