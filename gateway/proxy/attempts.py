@@ -1,0 +1,146 @@
+"""The one attempt loop. Plain requests, tunnel openings and ClientHello replays all go through it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from math import inf
+from typing import Generic, Protocol, TypeVar
+
+from gateway.policy import hedging, outcomes
+from gateway.policy.evidence import failure_names
+from gateway.policy.failures import Failed, Kind, Refused
+from gateway.policy.jobs import Attempt, Job
+from gateway.proxy.queue import Queue
+from gateway.proxy.tasks import Tasks
+
+HALF_CLOSE = 1.0  # a client that has shut its side is taken for half-closed until the job is this old
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class Caller(Protocol):
+    @property
+    def eof(self) -> bool: ...
+
+
+Result = TypeVar("Result", bound=Closable)
+
+
+class Attempts(Generic[Result]):
+    """Runs `step` through one upstream after another until it returns. `step` raises `Failed` to go on.
+
+    With `tasks`, attempts run in the background, so that a late one can be hedged, and one that is
+    overtaken or abandoned can run on to be judged.
+    """
+
+    __slots__ = ("_changed", "_client", "_job", "_over", "_queue", "_running", "_step", "_tasks", "_won")
+
+    def __init__(
+        self,
+        job: Job,
+        step: Callable[[Attempt], Awaitable[Result]],
+        client: Caller,
+        queue: Queue,
+        tasks: Tasks | None = None,
+    ) -> None:
+        self._job, self._step, self._client, self._queue, self._tasks = job, step, client, queue, tasks
+        self._running: list[Attempt] = []
+        self._won: tuple[Attempt, Result] | None = None
+        self._over = False
+        self._changed: asyncio.Future[None] | None = None
+
+    async def run(self, first: Attempt | None = None) -> tuple[Attempt, Result]:
+        """Raises `Refused` when budget or upstreams run out, and `ConnectionError` if the client left."""
+        job, attempt = self._job, first
+        try:
+            while not self._won:
+                if self._running:
+                    attempt = await self._hedge()
+                elif attempt is None:
+                    attempt = self._pick() or await self._queue.wait(job, self._check_client)
+                if attempt:
+                    self._running.append(attempt)
+                    if self._tasks is None:
+                        await self._try(attempt)
+                    else:
+                        self._tasks.spawn(self._try(attempt))
+                    attempt = None
+        except Refused as refused:
+            raise _explained(job, refused) from None
+        except BaseException:
+            if self._won:
+                self._discard(*self._won)
+            raise
+        finally:
+            self._over = True
+        if self._running or self._won[0].hedge:
+            hedging.won(job, self._won[0], self._running)
+        return self._won
+
+    def _pick(self) -> Attempt | None:
+        if self._job.attempts:
+            self._check_client()
+            failure = self._job.attempts[-1].failure
+            if failure and failure.kind is Kind.LOCAL_RESOURCE:
+                raise Refused(503, "the gateway is out of descriptors or ports")
+        return self._queue.pick(self._job)
+
+    async def _try(self, attempt: Attempt) -> None:
+        try:
+            result = await self._step(attempt)
+        except Failed as failed:
+            outcomes.failed(self._job, attempt, failed.failure)
+        except BaseException:
+            outcomes.dropped(self._job, attempt)
+            raise
+        else:
+            if self._won or self._over:
+                self._discard(attempt, result)
+            else:
+                self._won = attempt, result
+        finally:
+            self._running.remove(attempt)
+            self._notify()
+
+    async def _hedge(self) -> Attempt | None:
+        """A hedge if one is due. Otherwise waits until one may be, or until an attempt ends."""
+        due = inf if self._has_left() else hedging.consider(self._job, self._running)
+        if isinstance(due, Attempt):
+            return due
+        loop = asyncio.get_running_loop()
+        self._changed = loop.create_future()
+        timer = loop.call_later(due - self._job.pool.clock() + 0.001, self._notify) if due < inf else None
+        try:
+            await self._changed
+        finally:
+            if timer:
+                timer.cancel()
+        return None
+
+    def _notify(self) -> None:
+        if self._changed and not self._changed.done():
+            self._changed.set_result(None)
+
+    def _discard(self, attempt: Attempt, result: Result) -> None:
+        result.close()
+        outcomes.dropped(self._job, attempt)
+
+    def _has_left(self) -> bool:
+        return self._client.eof and self._job.pool.clock() > self._job.began + HALF_CLOSE
+
+    def _check_client(self) -> None:
+        if self._has_left():
+            raise ConnectionResetError("the client has gone")
+
+
+def _explained(job: Job, refused: Refused) -> Refused:
+    """Once there have been attempts, their failures are the news, whatever stopped the next."""
+    if not job.attempts or refused.status < 500:
+        return refused
+    last = job.attempts[-1].failure
+    status = 504 if job.pool.clock() >= min(job.deadline, job.ends_at) or refused.status == 504 else 502
+    if last and last.kind is Kind.LOCAL_RESOURCE:
+        status = 503
+    count = f"{len(job.attempts)} attempt{'s' * (len(job.attempts) > 1)}"
+    return Refused(status, f"{count} failed ({failure_names(job)}); {refused}")

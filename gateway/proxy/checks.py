@@ -1,0 +1,129 @@
+"""Health checks: fetching an echo URL through each upstream. `rotagate check` runs the same code."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from ipaddress import ip_address
+
+from gateway.policy import slots, surveys
+from gateway.policy.failures import Failed, Failure, Kind, Refused, Stage
+from gateway.policy.jobs import Attempt, Job
+from gateway.policy.pool import Pool
+from gateway.policy.upstreams import Upstream
+from gateway.proxy.requests import own_request
+from gateway.upstream.diagnosis import diagnose
+from gateway.upstream.dialer import Dialer
+from gateway.upstream.exchange import Exchange, Request
+
+CHECK_TIME = 8.0  # for the whole transaction
+AT_ONCE = 1000
+MAX_GAP = 0.02  # between the starts of scheduled checks
+MAX_ECHO = 64 * 1024
+ROOM_WAIT = 30.0
+
+_ADDRESS = re.compile(r"[0-9A-Fa-f:.]{3,45}")
+_LABELLED = re.compile(
+    r"""\b(?:ip|origin|query|ip_?addr(?:ess)?|client_?ip)["']?\s*[:=]\s*["']?([^"'\s,]+)""", re.I
+)
+
+OnResult = Callable[[Upstream, Failure | None], None]
+
+
+def exit_ip_in(text: str) -> str | None:
+    """From plain text or JSON: the address that is labelled as the caller's, or else the first."""
+    for candidate in [*_LABELLED.findall(text), *_ADDRESS.findall(text)]:
+        with suppress(ValueError):
+            if "%" not in candidate and not (address := ip_address(candidate)).is_unspecified:
+                return str(address)
+    return None
+
+
+class Checker:
+    def __init__(self, pool: Pool, dialer: Dialer, descriptors: int) -> None:
+        self._pool, self._dialer = pool, dialer
+        self._at_once = min(AT_ONCE, descriptors // 2)
+        self._requested = asyncio.Event()
+
+    def request(self) -> None:
+        if not self._pool.rules.health.url:
+            raise Refused(409, "no health checks are set up: set health.url")
+        self._requested.set()
+
+    async def keep_schedule(self, is_our_turn: Callable[[], bool]) -> None:
+        pool, last = self._pool, None
+        while True:
+            health, on_request = pool.rules.health, self._requested.is_set()
+            due = last is None or time.monotonic() >= last + health.interval
+            if health.url and pool.upstreams and (on_request or (due and is_our_turn())):
+                self._requested.clear()
+                last, upstreams = time.monotonic(), list(pool.upstreams.values())
+                gap = 0 if on_request else min(MAX_GAP, health.interval / 2 / len(upstreams))
+                wanted = partial(surveys.is_checkable, pool, on_request=on_request)
+                await self.check(health.url, upstreams, wanted, gap)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._requested.wait(), 0.25)
+
+    async def check(
+        self,
+        url: str,
+        upstreams: Sequence[Upstream],
+        wanted: Callable[[Upstream], bool],
+        gap: float = 0.0,
+        on_result: OnResult | None = None,
+        seconds: float = CHECK_TIME,
+    ) -> None:
+        pool, (target, request) = self._pool, own_request(url)
+        round, free = surveys.Round(pool), asyncio.Semaphore(self._at_once)
+
+        async def check_one(upstream: Upstream) -> None:
+            try:
+                job = Job.errand(pool, *target, seconds)
+                give_up = job.began + ROOM_WAIT
+                while not slots.has_room(job, upstream, job.began) and job.began < give_up:
+                    await asyncio.sleep(0.05)
+                    job = Job.errand(pool, *target, seconds)
+                if job.began < give_up and wanted(upstream):
+                    attempt = slots.begin(job, upstream, job.began)
+                    failure, exit_ip = await self._fetch(job, attempt, request)
+                    round.record(job, attempt, failure, exit_ip)
+                    if on_result:
+                        on_result(upstream, failure)
+            finally:
+                free.release()
+
+        async with asyncio.TaskGroup() as group:
+            for count, upstream in enumerate(upstreams):
+                if gap and self._requested.is_set():
+                    break  # the round that was asked for covers the rest
+                if wanted(upstream):
+                    await free.acquire()
+                    group.create_task(check_one(upstream))
+                    await asyncio.sleep(gap)
+                elif count % 1000 == 0:
+                    await asyncio.sleep(0)
+        round.close()
+
+    async def _fetch(self, job: Job, attempt: Attempt, request: Request) -> tuple[Failure | None, str | None]:
+        exchange = Exchange(self._dialer, None, job, attempt, request)
+        try:
+            await exchange.send()
+            await exchange.receive()
+            try:
+                attempt.enter(Stage.BODY, time.monotonic())
+                echo = exchange.take()
+                while not exchange.body.done and len(echo) < MAX_ECHO:
+                    echo += await exchange.read()
+            except TimeoutError as error:
+                raise diagnose(job, attempt, error) from None
+            finally:
+                exchange.close()
+        except Failed as failed:
+            return failed.failure, None
+        job.carrier, status = attempt, exchange.head.status
+        job.carry(len(echo))
+        if status >= 300:
+            return Failure(Kind.TARGET_HTTP_ERROR, Stage.RESPONSE, f"status {status}", status), None
+        return None, exit_ip_in(echo.decode("latin-1"))

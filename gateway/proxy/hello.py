@@ -1,0 +1,45 @@
+"""Recognising a TLS ClientHello: the only bytes that are ever sent through a second tunnel."""
+
+from enum import Enum, auto
+
+MAX_HELLO = 64 * 1024
+_HANDSHAKE_RECORD = b"\x16\x03"
+_EARLY_DATA = 42  # the extension that announces a request riding with the hello (RFC 8446, 4.2.10)
+
+
+class Opening(Enum):
+    PARTIAL = auto()  # could still become a hello
+    HELLO = auto()  # a whole hello with no early data, and nothing else
+    OTHER = auto()
+
+
+def classify(data: bytes) -> Opening:
+    message, at = b"", 0
+    while True:  # the message may be split over records, and those over packets
+        header = data[at : at + 5]
+        if not _HANDSHAKE_RECORD.startswith(header[:2]) or len(data) > MAX_HELLO:
+            return Opening.OTHER
+        end = at + 5 + int.from_bytes(header[3:])
+        message += data[at + 5 : end]
+        if message[:1] not in (b"", b"\1"):
+            return Opening.OTHER
+        if end > len(data):
+            return Opening.PARTIAL
+        at, size = end, 4 + int.from_bytes(message[1:4])
+        if len(message) >= size:
+            whole = len(message) == size and at == len(data)
+            return Opening.HELLO if whole and _is_harmless(message) else Opening.OTHER
+
+
+def _is_harmless(message: bytes) -> bool:
+    at, size = 4 + 2 + 32, len(message)  # past the header, the version and the random
+    for width in (1, 2, 1):  # the session id, the cipher suites and the compression methods
+        at += width + int.from_bytes(message[at : at + width])
+    if at >= size:
+        return at == size
+    at += 2
+    while at + 4 <= size:
+        if message[at + 1] == _EARLY_DATA and not message[at]:
+            return False
+        at += 4 + (message[at + 2] << 8) + message[at + 3]
+    return at == size

@@ -1,0 +1,210 @@
+"""A plain HTTP request's way from the client to the target, and its response's way back."""
+
+import time
+from contextlib import suppress
+from math import inf
+
+from gateway.policy import outcomes
+from gateway.policy.failures import Failed, Failure, Kind, Refused, Stage
+from gateway.policy.jobs import Attempt, Job
+from gateway.policy.search import has_alternative
+from gateway.policy.signs import block_sign, retry_after
+from gateway.proxy.front import Client
+from gateway.proxy.replies import stamp
+from gateway.proxy.upload import Upload, chunk
+from gateway.upstream.dialer import Dialer
+from gateway.upstream.exchange import Exchange, Request
+from gateway.upstream.heads import Head
+from gateway.upstream.idle import IdleLinks
+
+HOLD_SIZE = 256 * 1024
+HOLD_TIME = 8.0
+LAST_CHANCE = 2.0  # with less of the deadline left than this, a slow body is better than another attempt
+
+
+class Fetch:
+    """One plain job. `attempt` is the step for the attempt loop, and `deliver` passes on the winner."""
+
+    __slots__ = (
+        "_client",
+        "_content",
+        "_dialer",
+        "_idle",
+        "_job",
+        "_moved_at",
+        "_request",
+        "_trouble",
+        "_upload",
+    )
+
+    def __init__(self, dialer: Dialer, idle: IdleLinks, job: Job, client: Client, request: Request) -> None:
+        self._dialer, self._idle, self._job, self._client, self._request = dialer, idle, job, client, request
+        self._upload: Upload | None = None
+
+    async def attempt(self, attempt: Attempt) -> Exchange:
+        job, client = self._job, self._client
+        exchange = Exchange(self._dialer, self._idle, job, attempt, self._request)
+        reused = exchange.send_on_idle()
+        if not reused:
+            await exchange.send()
+            if not client.content.at_eof():
+                self._upload = Upload(client, exchange)
+        try:
+            await exchange.receive(self._pass_interim, reused=reused)
+        except Failed as failed:
+            raise self._excused(attempt, failed) from None
+        try:
+            self._trouble = trouble = _trouble_in(job, exchange.head)
+            if (
+                trouble
+                and trouble.kind is Kind.TARGET_BLOCKED
+                and job.site.rule.retry_blocked
+                and self._may_retry()
+            ):
+                outcomes.answered(job, attempt, trouble)
+                raise Failed(trouble)
+            attempt.enter(Stage.BODY, time.monotonic())
+            self._content = b"" if exchange.head.status == 101 else exchange.take()
+            if not exchange.body.done and (exchange.body.length or inf) <= HOLD_SIZE and self._may_retry():
+                await self._hold(exchange)
+        except BaseException:
+            exchange.link.abort()
+            raise
+        return exchange
+
+    async def deliver(self, exchange: Exchange) -> str | None:
+        """Returns what went wrong, if the body did. The client then sees it cut."""
+        job, client, attempt, body = self._job, self._client, exchange.attempt, exchange.body
+        outcomes.answered(job, attempt, self._trouble)
+        outcomes.served(job, attempt)
+        job.status, upload = exchange.head.status, self._upload
+        chunked = body.chunked and client.speaks_http11
+        try:
+            if upload:
+                upload.answered()
+            head = self._head(exchange, chunked)
+            content = self._framed(exchange, self._content, chunked)
+            client.write(head + content)
+            job.carry(len(head) + len(content) + len(self._request.fields) + len(self._request.body))
+            if not body.done:
+                await self._stream(exchange, chunked)
+            else:
+                outcomes.delivered(job, attempt)
+        except Failed as failed:
+            outcomes.failed(job, attempt, self._excused(attempt, failed).failure)
+            client.cut(declared=chunked or body.length is not None)
+            return str(failed.failure)
+        finally:
+            if upload:
+                job.carry(upload.size)
+            if job.status != 101:
+                exchange.close(reusable=not upload or upload.done)
+        return None
+
+    def close(self) -> None:
+        if self._upload:
+            self._upload.cancel()
+
+    def _may_retry(self) -> bool:
+        return self._job.repeatable and has_alternative(self._job)
+
+    def _excused(self, attempt: Attempt, failed: Failed) -> Failed:
+        """A failure is not the upstream's if the client caused it, or may no longer be waiting."""
+        upload, failure = self._upload, failed.failure
+        if upload and not upload.done:
+            stalled = time.monotonic() >= upload.moved_at + self._job.budget.stall
+            if stalled and not upload.blocked:
+                upload.problem = Refused(408, "the client stopped sending the request's body")
+            if upload.problem and attempt.stage is Stage.RESPONSE:
+                raise upload.problem
+        left = self._client.connection.eof and attempt.upstream.proven and failure.timed_out
+        if left or (upload and upload.problem):
+            return Failed(Failure(Kind.CLIENT_GONE, failure.stage, failure.detail))
+        return failed
+
+    def _pass_interim(self, head: Head) -> None:
+        if head.status == 100:
+            if self._upload:
+                self._upload.invite()
+        elif self._client.speaks_http11:
+            with suppress(ConnectionError):
+                self._client.write(b"\r\n".join([*head.lines, b"", b""]))
+
+    async def _hold(self, exchange: Exchange) -> None:
+        """Keep a small body back until it is whole, so that one that is cut or slow can be fetched again."""
+        job, pieces = self._job, [self._content]
+        self._moved_at = began = time.monotonic()
+        until = min(began + HOLD_TIME, job.deadline - min(LAST_CHANCE, job.budget.deadline / 10), job.ends_at)
+        exchange.link.wait_until(lambda: min(until, self._moved_at + job.budget.stall))
+        try:
+            while not exchange.body.done:
+                pieces.append(await exchange.read())
+                self._moved_at = time.monotonic()
+        except TimeoutError:
+            in_time = time.monotonic() < job.deadline - min(LAST_CHANCE, job.budget.deadline / 10)
+            if in_time and self._may_retry():
+                detail = f"TimeoutError: the body was not whole after {time.monotonic() - began:.1f}s"
+                slow = Failed(Failure(Kind.SLOW_BODY, Stage.BODY, detail, timed_out=True))
+                raise self._excused(exchange.attempt, slow) from None
+        self._content = b"".join(pieces)
+
+    async def _stream(self, exchange: Exchange, chunked: bool) -> None:
+        job, client, upload = self._job, self._client, self._upload
+        events = exchange.head.noted.get("content-type", "").lower().startswith("text/event-stream")
+        quiet, waited = job.budget.idle if events else job.budget.stall, 0.0
+        exchange.link.wait_until(
+            lambda: min(max(self._moved_at, upload.moved_at if upload else 0) + quiet, job.ends_at)
+        )
+        while not exchange.body.done:
+            self._moved_at = time.monotonic()
+            try:
+                if self._moved_at >= job.ends_at:
+                    raise TimeoutError
+                content = self._framed(exchange, await exchange.read(), chunked)
+            except TimeoutError:
+                if time.monotonic() >= job.ends_at or events:
+                    raise Failed(Failure(Kind.DEADLINE, Stage.BODY, "its time was up")) from None
+                detail = f"TimeoutError: the body made no progress for {quiet:g}s"
+                raise Failed(Failure(Kind.SLOW_BODY, Stage.BODY, detail, timed_out=True)) from None
+            waited += time.monotonic() - self._moved_at
+            client.write(content)
+            if not job.carry(len(content)) and not exchange.body.done:
+                raise Failed(Failure(Kind.DEADLINE, Stage.BODY, "its pool reached the daily limit"))
+            if client.connection.writing_paused:
+                await client.drain(job.budget.idle)
+        outcomes.delivered(
+            job, exchange.attempt, job.bytes if job.bytes > HOLD_SIZE and not events else 0, waited
+        )
+
+    def _head(self, exchange: Exchange, chunked: bool) -> bytes:
+        client, head, body, upload = self._client, exchange.head, exchange.body, self._upload
+        if body.chunked and not chunked:
+            head.drop("transfer-encoding", "trailer")
+        unread = upload and not upload.done and (body.done or head.status >= 400)
+        if (body.length is None and not chunked) or unread or self._request.upgrade:
+            client.keep_alive = False
+        if head.status == 101 or (client.keep_alive and client.speaks_http11):
+            end = b"\r\n"
+        else:
+            end = b"Connection: keep-alive\r\n\r\n" if client.keep_alive else b"Connection: close\r\n\r\n"
+        head.lines.append(stamp(self._job, exchange.attempt) + end)
+        return b"\r\n".join(head.lines)
+
+    @staticmethod
+    def _framed(exchange: Exchange, content: bytes, chunked: bool) -> bytes:
+        if not chunked:
+            return content
+        return (
+            chunk(content) + b"0\r\n%b\r\n" % exchange.body.trailers if exchange.body.done else chunk(content)
+        )
+
+
+def _trouble_in(job: Job, head: Head) -> Failure | None:
+    status = head.status
+    if sign := block_sign(status, head.noted, job.site.rule.block_statuses):
+        return Failure(
+            Kind.TARGET_BLOCKED, Stage.RESPONSE, sign, status, retry_after(head.noted, job.pool.utc())
+        )
+    return (
+        Failure(Kind.TARGET_HTTP_ERROR, Stage.RESPONSE, f"status {status}", status) if status >= 400 else None
+    )

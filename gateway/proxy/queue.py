@@ -1,0 +1,94 @@
+"""Where jobs wait while the upstreams that they may use are busy: in order, and only so many."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Protocol
+
+from gateway.policy import picking
+from gateway.policy.failures import Refused
+from gateway.policy.jobs import Attempt, Job
+from gateway.policy.pinning import Claim
+from gateway.policy.pool import Pool
+from gateway.policy.sessions import Session
+
+MAX_WAITING = 10_000
+
+
+class Peers(Protocol):
+    """The other gateways, as seen through a shared store. Both calls raise `Refused` while it is down."""
+
+    async def claim(self, session: Session) -> None: ...
+
+    async def catch_up(self) -> None: ...
+
+
+class Queue:
+    """Jobs that want the same thing form a line. Only its head asks policy again, so none is overtaken."""
+
+    def __init__(self, pool: Pool, peers: Peers) -> None:
+        self._pool, self._peers = pool, peers
+        self._lines: dict[Hashable, asyncio.Lock] = {}
+        self._lengths: Counter[Hashable] = Counter()
+        self._heads: dict[asyncio.Future[None], float] = {}  # and when each one's job began
+        self.waiting = 0
+
+    async def admit(self, job: Job) -> None:
+        lease = job.options.lease
+        if lease and self._pool.shared and lease not in self._pool.leases:
+            with suppress(Refused):
+                await self._peers.catch_up()  # another gateway may have granted it just now
+        picking.admit(job)
+
+    def pick(self, job: Job) -> Attempt | None:
+        """The job's next attempt, if it need not wait."""
+        if self._lines and not job.attempts and _line_of(job) in self._lines:
+            return None
+        picked = picking.pick(job)
+        return picked if isinstance(picked, Attempt) else None
+
+    async def wait(self, job: Job, check: Callable[[], None]) -> Attempt:
+        """`check` raises if the job is no longer wanted."""
+        if self.waiting >= MAX_WAITING:
+            raise Refused(503, f"every upstream is busy, and {MAX_WAITING} requests are waiting already")
+        key = job if job.attempts else _line_of(job)  # a retry has queued once already
+        line = self._lines.setdefault(key, asyncio.Lock())
+        self._lengths[key] += 1
+        self.waiting += 1
+        try:
+            async with asyncio.timeout(job.deadline - self._pool.clock()), line:
+                while True:
+                    check()
+                    picked = picking.pick(job)
+                    if isinstance(picked, Attempt):
+                        return picked
+                    if isinstance(picked, Claim):
+                        await self._peers.claim(picked.session)
+                    else:
+                        await self._sleep(job, picked.until)
+        except TimeoutError:
+            raise Refused(504, "the deadline passed while every upstream was busy") from None
+        finally:
+            self.waiting -= 1
+            self._lengths[key] -= 1
+            if not self._lengths[key]:
+                del self._lengths[key], self._lines[key]
+
+    async def _sleep(self, job: Job, until: float) -> None:
+        woken = asyncio.get_running_loop().create_future()
+        self._heads[woken] = job.began
+        self._pool.wake = self._wake
+        try:
+            await asyncio.wait([woken], timeout=max(until - self._pool.clock(), 0.001))
+        finally:
+            self._heads.pop(woken, None)
+
+    def _wake(self) -> None:
+        heads, self._heads, self._pool.wake = self._heads, {}, None
+        for woken in sorted(heads, key=heads.__getitem__):
+            woken.set_result(None)
+
+
+def _line_of(job: Job) -> Hashable:
+    return job.site.name, job.view, job.session, job.lease

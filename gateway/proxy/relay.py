@@ -1,0 +1,157 @@
+"""An open tunnel: bytes both ways, with backpressure and half-close, and no task."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+
+from gateway.policy import outcomes
+from gateway.policy.failures import Failure, Kind, Stage
+from gateway.policy.jobs import Attempt, Job
+from gateway.proxy import splice
+from gateway.upstream.link import Alarm, Link, close
+
+
+class Relay:
+    __slots__ = (
+        "_active_at",
+        "_alarm",
+        "_answered",
+        "_asked",
+        "_attempt",
+        "_client",
+        "_on_end",
+        "_upstream",
+        "job",
+    )
+
+    def __init__(self, job: Job, attempt: Attempt, on_end: Callable[[Job, str | None], None]) -> None:
+        self.job, self._attempt, self._on_end = job, attempt, on_end
+        self._answered = job.latency is not None
+        self._asked = False  # the client has sent bytes, and the target none
+        self._active_at = time.monotonic()
+
+    def start(self, client: Link, upstream: Link) -> None:
+        self._client, self._upstream = _End(self, client, False), _End(self, upstream, True)
+        self._client.peer, self._upstream.peer = self._upstream, self._client
+        self._alarm: Alarm | None = Alarm(asyncio.get_running_loop(), self._due, self._time_out)
+        for end, link in ((self._upstream, upstream), (self._client, client)):
+            if link.congested:
+                end.pause_writing()
+        for end, link in ((self._upstream, upstream), (self._client, client)):
+            if link.buffer and self._alarm:
+                end.data_received(link.take())
+        for end, link in ((self._upstream, upstream), (self._client, client)):
+            if link.transport.is_closing():
+                self.close(by=end)
+            elif link.eof and self._alarm:
+                end.eof_received()
+        self.rearm()
+
+    def rearm(self) -> None:
+        if self._alarm:
+            self._alarm.set()
+
+    def moved(self, size: int, from_upstream: bool) -> None:
+        self._active_at = time.monotonic()
+        if not self._answered:
+            self._first_bytes(from_upstream)
+        if not self.job.carry(size):
+            self.close()
+
+    def close(self, by: "_End | None" = None, failure: Failure | None = None) -> None:
+        if self._alarm is None:
+            return
+        self._alarm.cancel()
+        self._alarm = None
+        for end in (self._client, self._upstream):
+            close(end.transport)
+            end.peer = end  # nothing is left to hold the other side
+        if self._asked and not self._answered and not self._client.eof and by is self._upstream:
+            failure = Failure(Kind.TUNNEL_SILENT, Stage.TUNNEL, "closed with no answer from the target")
+        if failure:
+            outcomes.failed(self.job, self._attempt, failure)
+        self._on_end(self.job, str(failure) if failure else None)
+        del self._client, self._upstream
+
+    def _first_bytes(self, from_upstream: bool) -> None:
+        attempt = self._attempt
+        if from_upstream:
+            self._answered = True
+            outcomes.answered(self.job, attempt)
+            outcomes.served(self.job, attempt)
+        else:  # the wait for an answer starts at the client's last byte
+            self.job.stop_clock(self._active_at - attempt.stage_began)
+            self._asked = attempt.sent = True
+            attempt.stage_began = self._active_at
+            self.rearm()
+
+    def _due(self) -> float:
+        budget = self.job.budget
+        if self._asked and not self._answered:
+            return self.job.patience(self._attempt)
+        # A client that has shut its side may have gone, and some upstreams never pass that on.
+        abandoned = self._client.eof and not self._client.congested
+        return min(
+            self._active_at + (min(budget.stall, budget.idle) if abandoned else budget.idle), self.job.ends_at
+        )
+
+    def _time_out(self) -> None:
+        unanswered = self._asked and not self._answered and not self._client.eof
+        self.close(failure=self.job.timeout(self._attempt, time.monotonic()) if unanswered else None)
+
+    def half_closed(self, end: "_End") -> None:
+        if end.peer.eof or (end.is_upstream and self._asked and not self._answered):
+            self.close(by=end)
+        elif end.peer.transport.can_write_eof() and not end.peer.transport.is_closing():
+            try:
+                end.peer.transport.write_eof()
+            except OSError:
+                self.close()
+        self.rearm()
+
+
+class _End(asyncio.Protocol):
+    """One side's connection. What it receives goes to its peer."""
+
+    __slots__ = ("_relay", "congested", "eof", "is_upstream", "peer", "transport")
+
+    peer: "_End"
+
+    def __init__(self, relay: Relay, link: Link, is_upstream: bool) -> None:
+        self._relay, self.is_upstream = relay, is_upstream
+        self.transport = link.transport
+        self.eof = self.congested = False
+        link.retire()
+        if not link.transport.is_closing():
+            link.transport.set_protocol(self)
+
+    def data_received(self, data: bytes) -> None:
+        sink = self.peer.transport
+        if sink.is_closing():
+            return
+        sink.write(data)
+        size = len(data)
+        if size >= splice.WORTHWHILE and hasattr(os, "splice"):
+            size += splice.pump(self.transport, sink)
+        self._relay.moved(size, self.is_upstream)
+
+    def eof_received(self) -> bool:
+        self.eof = True
+        if self.peer is not self:
+            self._relay.half_closed(self)
+        return self.transport.can_write_eof()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._relay.close(by=self)
+        del self.peer
+
+    def pause_writing(self) -> None:
+        self.congested = True
+        if not self.peer.transport.is_closing() and not self.peer.eof:
+            self.peer.transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        if not self.peer.transport.is_closing() and not self.peer.eof:
+            self.peer.transport.resume_reading()

@@ -1,0 +1,93 @@
+"""What the gateway says for itself."""
+
+import json
+from http import HTTPStatus
+from math import ceil
+from secrets import token_hex
+
+from gateway.policy.evidence import attempts_of, failure_names
+from gateway.policy.failures import Kind, Refused
+from gateway.policy.jobs import Attempt, Job
+
+HELP = """\
+This is Rotagate's proxy port. It serves no pages of its own.
+
+Point your client at it as a proxy, for example:
+
+    curl -x http://{address} https://example.com/
+
+The dashboard is on the admin port, which `rotagate serve` prints when it starts.
+"""
+
+# RFC 9209, section 2.3
+_PROXY_ERRORS = {
+    Kind.CONNECT_REFUSED: "connection_refused",
+    Kind.CONNECT_TIMEOUT: "connection_timeout",
+    Kind.PROXY_DNS: "dns_error",
+    Kind.PROXY_TLS: "tls_protocol_error",
+    Kind.BAD_REPLY: "http_protocol_error",
+    Kind.HANDSHAKE_TIMEOUT: "connection_read_timeout",
+    Kind.TUNNEL_SILENT: "connection_read_timeout",
+    Kind.RESPONSE_TIMEOUT: "http_response_timeout",
+    Kind.TARGET_TLS: "tls_certificate_error",
+    Kind.SLOW_BODY: "http_response_timeout",
+    Kind.BODY_CUT: "http_response_incomplete",
+    Kind.PROXY_AUTH: "proxy_configuration_error",
+    Kind.LOCAL_RESOURCE: "proxy_internal_error",
+    Kind.DEADLINE: "http_response_timeout",
+}
+
+
+def stamp(job: Job, attempt: Attempt) -> bytes:
+    return f"Rotagate-Request: {job.id}\r\nRotagate-Upstream: {attempt.upstream.id}\r\n".encode()
+
+
+def established(job: Job, attempt: Attempt) -> bytes:
+    return b"HTTP/1.1 200 Connection established\r\n" + stamp(job, attempt) + b"\r\n"
+
+
+def job_error(job: Job, refused: Refused, *, keep_alive: bool = False) -> bytes:
+    """Most clients show nothing of a failed CONNECT but its reason phrase, so that names the failures."""
+    last = job.attempts[-1] if job.attempts else None
+    error = "http_request_error" if refused.status < 500 else "destination_unavailable"
+    if last and last.failure:
+        error = _PROXY_ERRORS.get(last.failure.kind, error)
+    fields = {"Rotagate-Request": job.id, "Proxy-Status": f"rotagate; error={error}"}
+    if last:
+        fields["Rotagate-Upstream"] = last.upstream.id
+    if refused.status == 503:
+        fields["Retry-After"] = str(max(1, ceil(refused.retry_after or 1)))
+    if keep_alive:
+        fields["Connection"] = "keep-alive"
+    body = {"request": job.id, "error": str(refused), "attempts": attempts_of(job)}
+    reason = f"{failure_names(job) or refused} (request {job.id})"
+    head, content = _reply(refused.status, reason, fields, json.dumps(body), "application/json")
+    return head if job.method == "HEAD" else head + content
+
+
+def plain_error(status: int, why: str) -> bytes:
+    """For a request that never became a job. Its id is only for telling replies apart."""
+    id = token_hex(4)
+    error = {407: "http_request_denied", 503: "proxy_internal_error"}.get(status, "http_request_error")
+    fields = {"Rotagate-Request": id, "Proxy-Status": f"rotagate; error={error}"}
+    if status == 407:
+        fields["Proxy-Authenticate"] = 'Basic realm="rotagate", charset="UTF-8"'
+    if status == 503:
+        fields["Retry-After"] = "1"
+    body = json.dumps({"request": id, "error": why, "attempts": []})
+    return b"".join(_reply(status, why, fields, body, "application/json"))
+
+
+def help_page(address: str) -> bytes:
+    fields = {"Rotagate-Request": token_hex(4)}
+    return b"".join(
+        _reply(400, "this is a proxy port", fields, HELP.format(address=ascii(address)[1:-1]), "text/plain")
+    )
+
+
+def _reply(status: int, reason: str, fields: dict[str, str], body: str, type: str) -> tuple[bytes, bytes]:
+    content = body.encode() + b"\n"
+    fields = {"Content-Type": type, "Content-Length": str(len(content)), "Connection": "close"} | fields
+    lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}: {ascii(reason)[1:-1]}"]
+    lines += [f"{name}: {value}" for name, value in fields.items()]
+    return "\r\n".join([*lines, "", ""]).encode(), content

@@ -1,0 +1,118 @@
+"""Reading a client's request: whom it wants, who is asking, and what is to be passed on."""
+
+import hmac
+import re
+from base64 import b64decode
+from functools import lru_cache
+from ipaddress import IPv6Address
+from typing import NamedTuple
+
+from aiohttp.http import RawRequestMessage
+from yarl import URL
+
+from gateway.policy.failures import Refused
+from gateway.policy.options import NO_OPTIONS, Options, parse_options
+from gateway.policy.spec import Credentials
+from gateway.upstream.exchange import Request
+
+_URL = re.compile(r"(https?|wss?)://(?:[^/?#]*@)?([^/?#]*)([^#]*)", re.IGNORECASE)
+_AUTHORITY = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([^:\[\]]+))(?::(\d{0,5}))?", re.ASCII)
+_NAME = re.compile(r"[\w-]{1,63}(?:\.[\w-]{1,63})*\.?", re.ASCII)
+_HOP_BY_HOP = frozenset({b"connection", b"keep-alive", b"te", b"upgrade"})
+_FRAMING = frozenset({b"content-length", b"transfer-encoding", b"host"})
+
+
+class Target(NamedTuple):
+    host: str
+    port: int
+
+
+def checked_target(host: str, port: int) -> Target:
+    """The host goes into handshakes and logs, so it must be no more than a name or an address."""
+    try:
+        valid = (
+            "%" not in host and IPv6Address(host)
+            if ":" in host
+            else len(host) < 255 and _NAME.fullmatch(host)
+        )
+    except ValueError:
+        valid = False
+    if not valid or not 0 < port < 65536:
+        raise Refused(400, "the target needs a valid host name or address, and a port from 1 to 65535")
+    return Target(host, port)
+
+
+@lru_cache(maxsize=1024)
+def target_of(authority: str, default_port: int = 0) -> Target:
+    if not (parts := _AUTHORITY.fullmatch(authority)):
+        return checked_target("", 0)
+    return checked_target(parts[1] or parts[2], int(parts[3]) if parts[3] else default_port)
+
+
+def forwarded(message: RawRequestMessage) -> tuple[Target, Request]:
+    """The request as the target should get it: everything but the hop-by-hop fields."""
+    target, authority, request = _addressed(message.method, message.path)
+    headers = message.headers
+    upgrade = request.upgrade = headers["Upgrade"].lower() if message.upgrade else None
+    dropped = _HOP_BY_HOP
+    if upgrade:
+        dropped -= {b"connection", b"upgrade"}
+    elif "Connection" in headers:
+        dropped = _dropped_with(",".join(headers.getall("Connection")))
+    fields = [] if "Host" in headers else [b"Host: %b\r\n" % authority.encode()]
+    for field in message.raw_headers:
+        name = field[0].lower()
+        if name not in dropped and name[:6] != b"proxy-":
+            fields.append(b"%b: %b\r\n" % field)
+    request.fields = b"".join(fields)
+    if "Authorization" in headers:
+        request.private = headers["Authorization"].lower().startswith(("ntlm", "negotiate"))
+    return target, request
+
+
+def own_request(url: str) -> tuple[Target, Request]:
+    """A health check's request."""
+    try:
+        target, authority, request = _addressed("GET", str(URL(url)))
+    except ValueError:
+        raise Refused(400, "the URL to check with is not valid") from None
+    request.fields = f"Host: {authority}\r\nUser-Agent: rotagate\r\nAccept: */*\r\n".encode()
+    return target, request
+
+
+def _addressed(method: str, url: str) -> tuple[Target, str, Request]:
+    if not (parts := _URL.match(url)):
+        raise Refused(400, "only http:// and https:// URLs can be fetched")
+    scheme, authority, path = parts.groups()
+    tls = len(scheme) > 2 and scheme[-1] in "sS"
+    if path[:1] != "/":
+        path = "*" if not path and method == "OPTIONS" else "/" + path
+    return target_of(authority, 443 if tls else 80), authority, Request(method, parts[0], path, b"", tls)
+
+
+@lru_cache(maxsize=64)
+def _dropped_with(connection: str) -> frozenset[bytes]:
+    named = {name.strip().lower().encode(errors="replace") for name in connection.split(",")}
+    return _HOP_BY_HOP | (named - _FRAMING)
+
+
+@lru_cache(maxsize=1024)
+def basic_credentials(header: str) -> Credentials:
+    scheme, _, token = header.partition(" ")
+    try:
+        if scheme.lower() == "basic":
+            username, _, password = b64decode(token).decode(errors="replace").partition(":")
+            return username, password
+    except ValueError:
+        pass
+    raise Refused(407, "Proxy-Authorization must use the Basic scheme")
+
+
+def authorised(credentials: Credentials | None, password: str | None, *, always_ask: bool) -> Options:
+    if credentials is None:
+        if password or always_ask:
+            raise Refused(407, "this port needs a proxy username and password")
+        return NO_OPTIONS
+    if password and not hmac.compare_digest(credentials[1].encode(), password.encode()):
+        raise Refused(407, "wrong proxy password")
+    return parse_options(credentials[0])

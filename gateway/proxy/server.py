@@ -1,0 +1,190 @@
+"""The proxy's listeners: they turn each request into a job, and see it ended."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from gateway.policy import outcomes
+from gateway.policy.events import Event, Evict, Notice
+from gateway.policy.failures import Refused
+from gateway.policy.jobs import Job
+from gateway.policy.options import Options
+from gateway.policy.pool import Pool
+from gateway.policy.spec import Credentials
+from gateway.proxy import replies, socks
+from gateway.proxy.attempts import Attempts
+from gateway.proxy.front import HEAD_TIME, Client, Front, hang_up
+from gateway.proxy.plain import Fetch
+from gateway.proxy.queue import Peers, Queue
+from gateway.proxy.requests import authorised, basic_credentials, forwarded, target_of
+from gateway.proxy.standby import Standby
+from gateway.proxy.tasks import Tasks
+from gateway.proxy.tunnels import Tunnels
+from gateway.upstream.dialer import Dialer
+from gateway.upstream.exchange import Request
+from gateway.upstream.idle import IdleLinks
+from gateway.upstream.link import Link
+
+REPEATABLE = ("GET", "HEAD", "OPTIONS")
+RESERVE = 48  # descriptors kept for the store, the admin port and the rest of the process
+
+
+class Proxy:
+    def __init__(self, pool: Pool, dialer: Dialer, descriptors: int, peers: Peers) -> None:
+        self.password: str | None = None
+        self._pool, self._dialer, self._descriptors = pool, dialer, descriptors
+        self.tasks = Tasks()
+        self.queue = Queue(pool, peers)
+        self.standby = Standby(dialer, self.tasks, limit=min(1024, descriptors // 8))
+        self.tunnels = Tunnels(dialer, self.queue, self.standby, self.tasks)
+        self.idle = IdleLinks(limit=min(4096, descriptors // 4))
+        self.fetching = 0
+        self._greeting = 0  # SOCKS clients that have not yet named a target
+        self._listeners: list[tuple[asyncio.Server, Front]] = []
+        self._draining = False
+        pool.listeners.append(self._on_event)
+
+    async def listen(self, host: str, port: int, *, always_ask: bool = False) -> int:
+        """Returns the port, which the system chooses if it is given as 0."""
+        front = Front(
+            partial(self._on_request, always_ask), partial(self._on_socks, always_ask), self._is_full
+        )
+        server = await asyncio.get_running_loop().create_server(front, host, port, backlog=4096)
+        self._listeners.append((server, front))
+        bound: tuple[str, int] = server.sockets[0].getsockname()[:2]
+        self._dialer.own[bound[1]] = bound[0]
+        return bound[1]
+
+    def tick(self) -> None:
+        self.standby.expire(time.monotonic())
+        self.idle.expire()
+        for _, front in self._listeners:
+            front.expire()
+
+    @property
+    def busy(self) -> int:
+        return self.fetching + len(self.tunnels.open)
+
+    def gauges(self) -> dict[str, int]:
+        return {
+            "requests": self.fetching,
+            "tunnels": len(self.tunnels.open),
+            "queued": self.queue.waiting,
+            "standbys": self.standby.count,
+            "idle_connections": len(self.idle),
+        }
+
+    async def close(self, grace: float) -> None:
+        """Take nothing new, give what is under way `grace` seconds, then close the rest."""
+        self._draining = True
+        self.standby.close()
+        for server, front in self._listeners:
+            server.close()
+            front.close(busy_too=False)
+        until = time.monotonic() + grace
+        while self.busy and time.monotonic() < until:
+            await asyncio.sleep(0.02)
+        for _, front in self._listeners:
+            front.close(busy_too=True)
+        for client in list(self.tunnels.open.values()):
+            client.transport.abort()
+        await self.tasks.cancel()
+        self.idle.expire(life=0)
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, Evict):
+            self.tunnels.evict(event.applies)
+
+    def _is_full(self) -> bool:
+        """Whether one more client could leave a job without the descriptor for its upstream."""
+        clients = sum(len(front) for _, front in self._listeners) + self._greeting
+        used = clients + self.fetching + 2 * len(self.tunnels.open) + self.standby.count
+        room = self._descriptors - RESERVE - self._descriptors // 16 - used
+        if room < len(self.idle):
+            self.idle.expire(life=0)
+        return room <= 0
+
+    def _authorise(self, always_ask: bool, credentials: Credentials | None) -> Options:
+        return authorised(credentials, self.password, always_ask=always_ask)
+
+    async def _on_request(self, always_ask: bool, client: Client) -> Client:
+        message = client.message
+        try:
+            if message.path[0] in "/*":
+                client.keep_alive = False
+                client.write(replies.help_page(message.headers.get("Host", "HOST:PORT")))
+                return client
+            login = message.headers.get("Proxy-Authorization")
+            options = authorised(
+                basic_credentials(login) if login else None, self.password, always_ask=always_ask
+            )
+            if message.method == "CONNECT":
+                job = Job(self._pool, "CONNECT", *target_of(message.path), options)
+                link = client.detach()
+                await self.tunnels.serve(job, link, replies.established, partial(_refuse_connect, job, link))
+            else:
+                target, request = forwarded(message)
+                repeatable = message.method in REPEATABLE and client.content.at_eof() and not message.chunked
+                await self._fetch(
+                    Job(self._pool, message.method, *target, options, repeatable), client, request
+                )
+        except Refused as refused:
+            client.keep_alive = False
+            client.connection.refuse(refused.status, str(refused))
+            if refused.status == 400:
+                self._pool.emit(Notice(f"refused a request: {refused}"))
+        except ConnectionError:
+            client.cut()
+        return client
+
+    async def _fetch(self, job: Job, client: Client, request: Request) -> None:
+        if not job.repeatable and client.content.is_eof() and not client.message.chunked:
+            request.body = client.content.read_nowait()
+        fetch, error, upgraded = Fetch(self._dialer, self.idle, job, client, request), None, False
+        self.fetching += 1
+        try:
+            await self.queue.admit(job)
+            attempt, exchange = await Attempts(job, fetch.attempt, client.connection, self.queue).run()
+            client.keep_alive &= not self._draining
+            error = await fetch.deliver(exchange)
+            if job.status == 101:
+                self.tunnels.relay(job, attempt, client.detach(), exchange.link)
+                upgraded = True
+        except Refused as refused:
+            job.status, error = refused.status, str(refused)
+            client.keep_alive &= client.content.at_eof() and not self._draining
+            with suppress(ConnectionError):
+                client.write(replies.job_error(job, refused, keep_alive=client.keep_alive))
+        finally:
+            self.fetching -= 1
+            fetch.close()
+            if not upgraded:
+                outcomes.finish(job, error)
+
+    def _on_socks(self, always_ask: bool, link: Link) -> None:
+        self.tasks.spawn(self._serve_socks(link, partial(self._authorise, always_ask)))
+
+    async def _serve_socks(self, link: Link, authorise: Callable[[Credentials | None], Options]) -> None:
+        until = time.monotonic() + HEAD_TIME
+        link.wait_until(lambda: until)
+        self._greeting += 1
+        try:
+            target, options = await socks.negotiate(link, authorise)
+        except socks.Declined as declined:
+            self._pool.emit(Notice(f"refused a SOCKS5 client: {declined}"))
+            return hang_up(link, declined.reply)
+        except (OSError, EOFError):
+            return link.abort()
+        finally:
+            self._greeting -= 1
+        link.retire()
+        job = Job(self._pool, "CONNECT", *target, options)
+        return await self.tunnels.serve(
+            job, link, lambda *_: socks.reply(0), lambda refused: hang_up(link, socks.refusal(refused))
+        )
+
+
+def _refuse_connect(job: Job, link: Link, refused: Refused) -> None:
+    hang_up(link, replies.job_error(job, refused))

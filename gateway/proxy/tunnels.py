@@ -1,0 +1,182 @@
+"""A tunnel's way from the client's CONNECT or SOCKS request to the relay."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from functools import partial
+
+from gateway.policy import outcomes, picking, slots
+from gateway.policy.failures import Failed, Failure, Kind, Refused, Stage
+from gateway.policy.jobs import Attempt, Job, Role
+from gateway.proxy.attempts import Attempts
+from gateway.proxy.hello import Opening, classify
+from gateway.proxy.queue import Queue
+from gateway.proxy.relay import Relay
+from gateway.proxy.standby import Standby
+from gateway.proxy.tasks import Tasks
+from gateway.upstream.diagnosis import TROUBLES, diagnose
+from gateway.upstream.dialer import Dialer
+from gateway.upstream.link import Link, never
+
+QUICK = 1.0  # a client that means to use a tunnel speaks within this long
+
+
+class Tunnels:
+    def __init__(self, dialer: Dialer, queue: Queue, standby: Standby, tasks: Tasks) -> None:
+        self._dialer, self._queue, self._standby, self._tasks = dialer, queue, standby, tasks
+        self.open: dict[Job, Link] = {}  # the client's connection, by job
+
+    async def serve(
+        self,
+        job: Job,
+        client: Link,
+        accept: Callable[[Job, Attempt], bytes],
+        refuse: Callable[[Refused], None],
+    ) -> None:
+        """Returns once the relay has the tunnel. `accept` words the reply that says it is open."""
+        self.open[job], link, error = client, None, None
+        try:
+            try:
+                await self._queue.admit(job)
+                attempt, link = await self._open(job, client)
+            except Refused as refused:
+                job.status = refused.status
+                refuse(refused)
+                return self._ended(job, str(refused))
+            job.carrier, job.status = attempt, 200
+            client.write(accept(job, attempt))
+            opening = await _first_words(job, attempt, client, link)
+            if opening is Opening.HELLO:
+                attempt, link = await self._greet(job, attempt, client, link)
+            elif client.buffer and link.eof and not link.buffer:
+                attempt, link = await self._reopen(job, attempt, client, link)
+            if attempt.upstream.shelf is None and not job.lease:
+                raise ConnectionAbortedError("its upstream was leased or withheld while it opened")
+            return self.relay(job, attempt, client, link)
+        except Refused as refused:
+            error = str(refused)
+        except ConnectionError:
+            pass
+        except BaseException:
+            self._abandon(job, client, link, error)
+            raise
+        return self._abandon(job, client, link, error)
+
+    def relay(self, job: Job, attempt: Attempt, client: Link, link: Link) -> None:
+        self.open[job] = client
+        Relay(job, attempt, self._ended).start(client, link)
+
+    def evict(self, applies: Callable[[Job], bool]) -> None:
+        for job, client in list(self.open.items()):
+            if job.carrier and applies(job):
+                client.transport.abort()
+
+    async def _open(self, job: Job, client: Link) -> tuple[Attempt, Link]:
+        first = None
+        if self._standby.has_stock(job):
+            first = picking.pick_gamble(job)
+            if not first and (spare := self._standby.take(job)):
+                return spare
+        return await Attempts(job, partial(self._dialer.tunnel, job), client, self._queue, self._tasks).run(
+            first
+        )
+
+    async def _reopen(self, job: Job, attempt: Attempt, client: Link, link: Link) -> tuple[Attempt, Link]:
+        """The tunnel closed before any of the client's bytes left, so another may still take them."""
+        link.abort()
+        job.carrier = None
+        outcomes.failed(job, attempt, _unanswered(job, attempt, EOFError("closed before it was used")))
+        job.carrier, link = await self._open(job, client)
+        return job.carrier, link
+
+    async def _greet(self, job: Job, first: Attempt, client: Link, first_link: Link) -> tuple[Attempt, Link]:
+        """Send the ClientHello through the open tunnel, and through others if that gets no answer."""
+        hello = client.take()
+
+        async def greet(attempt: Attempt) -> Link:
+            link = first_link if attempt is first else await self._dialer.tunnel(job, attempt)
+            if attempt is not first and (job.witness or job.over):
+                return link  # the race is over: spare the target
+            attempt.enter(Stage.TUNNEL, time.monotonic())
+            link.wait_until(partial(job.patience, attempt))
+            link.write(hello)
+            try:
+                if not (answer := await link.read()):
+                    raise EOFError("closed with no answer from the target")
+            except BaseException as error:
+                link.abort()
+                if isinstance(error, TROUBLES):
+                    raise Failed(_unanswered(job, attempt, error)) from None
+                raise
+            link.unread(answer)
+            outcomes.answered(job, attempt)
+            return link
+
+        job.carrier = None  # its attempt is the loop's again
+        attempt, link = await Attempts(job, greet, client, self._queue, self._tasks).run(first)
+        outcomes.served(job, attempt)
+        job.carry(len(hello))
+        self._standby.note_demand(job)
+        return attempt, link
+
+    def _abandon(self, job: Job, client: Link, link: Link | None, error: str | None) -> None:
+        client.close()
+        if link and job.carrier:
+            link.close()
+        self._ended(job, error)
+
+    def _ended(self, job: Job, error: str | None) -> None:
+        del self.open[job]
+        outcomes.finish(job, error)
+
+
+def _unanswered(job: Job, attempt: Attempt, error: Exception) -> Failure:
+    failure = diagnose(job, attempt, error).failure
+    if attempt.role is Role.STANDBY and not isinstance(error, TimeoutError):
+        return Failure(Kind.STALE_CONNECTION, Stage.TUNNEL, failure.detail)
+    return failure
+
+
+async def _first_words(job: Job, attempt: Attempt, client: Link, link: Link) -> Opening:
+    """Wait until one side has spoken. The budget's clock stands still meanwhile."""
+    began = time.monotonic()
+    link.wait_until(never)
+    opening = await _listen(client, link, began + min(QUICK, job.budget.idle))
+    if not (client.buffer or client.eof or link.buffer or link.eof):
+        slots.end_trial(job, attempt)  # browsers open tunnels that they never use
+        await _either(client, link, min(began + job.budget.idle, job.ends_at) - time.monotonic())
+        if client.buffer:
+            opening = await _listen(client, link, time.monotonic() + QUICK)
+    now = attempt.stage_began = time.monotonic()
+    job.stop_clock(now - began)
+    if (
+        not client.buffer
+        and not link.buffer
+        and (link.eof or not client.eof or client.transport.is_closing())
+    ):
+        raise ConnectionAbortedError("the tunnel was never used")
+    return Opening.OTHER if link.buffer else opening
+
+
+async def _listen(client: Link, link: Link, until: float) -> Opening:
+    while True:
+        opening = classify(client.buffer) if client.buffer else Opening.PARTIAL
+        if (
+            opening is not Opening.PARTIAL
+            or link.buffer
+            or client.eof
+            or (left := until - time.monotonic()) <= 0
+        ):
+            return opening
+        await _either(client, link, left)
+
+
+async def _either(one: Link, other: Link, seconds: float) -> None:
+    loop = asyncio.get_running_loop()
+    woken = one.waiter = other.waiter = loop.create_future()
+    timer = loop.call_later(seconds + 0.001, lambda: None if woken.done() else woken.set_result(None))
+    try:
+        await woken
+    finally:
+        timer.cancel()
+        one.waiter = other.waiter = None

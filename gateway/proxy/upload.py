@@ -1,0 +1,86 @@
+"""A request's body, streamed to the upstream while its response is awaited."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from gateway.policy.failures import Refused
+from gateway.proxy.front import Client
+from gateway.upstream.exchange import Exchange
+
+CONTINUE_AFTER = 0.5  # many upstreams never pass on a 100, and some clients would wait for ever
+
+
+def chunk(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+
+
+class Upload:
+    def __init__(self, client: Client, exchange: Exchange) -> None:
+        self._client, self._exchange = client, exchange
+        self.moved_at = time.monotonic()
+        self.done = False
+        self.problem: Refused | None = None  # with what the client sent
+        self.size = 0
+        self._nudge: asyncio.TimerHandle | None = None
+        if client.speaks_http11 and client.message.headers.get("Expect", "").lower() == "100-continue":
+            self._nudge = asyncio.get_running_loop().call_later(CONTINUE_AFTER, self.invite)
+        exchange.link.wait_until(self.due)
+        self._task = asyncio.create_task(self._run())
+
+    def invite(self) -> None:
+        """Send the 100 that the client is waiting for, once."""
+        if self._nudge:
+            self.answered()
+            with suppress(ConnectionError):
+                self._client.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def answered(self) -> None:
+        if self._nudge:
+            self._nudge.cancel()
+            self._nudge = None
+
+    def due(self) -> float:
+        job = self._exchange.job
+        return (
+            job.patience(self._exchange.attempt)
+            if self.done
+            else min(self.moved_at + job.budget.stall, job.ends_at)
+        )
+
+    @property
+    def blocked(self) -> bool:
+        """It is the upstream that is taking no more."""
+        return self._exchange.link.congested
+
+    def cancel(self) -> None:
+        self.answered()
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        content, chunked = self._client.content, self._client.message.chunked
+        link = self._exchange.link
+        try:
+            while data := await content.readany():
+                link.write(chunk(data) if chunked else data)
+                self.size += len(data)
+                self._moved()
+                await link.drain()
+                if link.transport.is_closing():
+                    return
+        except Exception:  # aiohttp hands on whatever its parser or the connection raised
+            self.problem = Refused(400, "the request's body is malformed or cut short")
+            link.transport.abort()
+            return
+        if chunked:
+            link.write(b"0\r\n\r\n")
+        self._moved()
+        self.done = True
+        if link.alarm:
+            link.wait_until(link.alarm.due)
+
+    def _moved(self) -> None:
+        """The deadline's clock stands still while the upload progresses."""
+        now, exchange = time.monotonic(), self._exchange
+        exchange.job.stop_clock(now - self.moved_at)
+        self.moved_at = exchange.attempt.stage_began = now

@@ -1,0 +1,101 @@
+"""Bare connects in the background: screening new upstreams, and sweeps for an outage of our own network."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from itertools import cycle, islice
+
+from gateway.policy import blame, surveys
+from gateway.policy.failures import Failed, Failure, Kind, Stage
+from gateway.policy.health import Health
+from gateway.policy.jobs import Attempt, Job
+from gateway.policy.network import spread
+from gateway.policy.pool import Pool
+from gateway.policy.upstreams import Upstream
+from gateway.proxy.tasks import Tasks
+from gateway.upstream.diagnosis import TROUBLES, diagnose
+from gateway.upstream.dialer import Dialer
+
+SCREEN_TIME = 2.0
+TRIALS = 4  # each tick, during an outage
+
+# What any working proxy answers by itself, with no target involved and no credentials.
+_GREETINGS = {
+    "http": b"OPTIONS * HTTP/1.1\r\nHost: localhost\r\nMax-Forwards: 0\r\nConnection: close\r\n\r\n",
+    "socks5": b"\5\1\0",
+    "socks5h": b"\5\1\0",
+}
+
+
+class Watch:
+    def __init__(self, pool: Pool, dialer: Dialer, descriptors: int) -> None:
+        self._pool, self._dialer = pool, dialer
+        self._limit = min(768, descriptors // 16)
+        self._screening: set[Upstream] = set()
+        self._sweeping = False
+        self._trials: Iterator[Upstream] = iter(())
+        self.tasks = Tasks()
+
+    def tick(self) -> None:
+        pool = self._pool
+        for upstream in surveys.to_screen(pool, 2 * self._limit):
+            if len(self._screening) >= self._limit:
+                break
+            if upstream not in self._screening:
+                self._screening.add(upstream)
+                self.tasks.spawn(self._screen(upstream))
+        if pool.network.outage:
+            for upstream in islice(self._trials, TRIALS * (len(self.tasks) < self._limit)):
+                self.tasks.spawn(self._trial(upstream))
+        elif not self._sweeping and pool.network.wants_sweep(len(pool.upstreams), pool.clock()):
+            self._sweeping = True
+            self.tasks.spawn(self._sweep())
+
+    async def _screen(self, upstream: Upstream) -> None:
+        greeting = _GREETINGS.get(upstream.spec.scheme) if surveys.must_speak(self._pool, upstream) else None
+        try:
+            failure = await self._knock(upstream, SCREEN_TIME, greeting)
+        finally:
+            self._screening.discard(upstream)
+        if not failure or failure.kind is not Kind.LOCAL_RESOURCE:
+            surveys.screened(self._pool, upstream, alive=failure is None)
+
+    async def _sweep(self) -> None:
+        pool, began = self._pool, time.monotonic()
+
+        async def knock(upstream: Upstream) -> tuple[Upstream, Health, Failure | None]:
+            return upstream, upstream.health, await self._reach(upstream)
+
+        try:
+            chosen = spread(u for u in pool.upstreams.values() if not u.health.held_by_operator)
+            self._trials = cycle(chosen)
+            surveys.swept(pool, began, await asyncio.gather(*map(knock, chosen[: max(8, self._limit)])))
+        finally:
+            self._sweeping = False
+
+    async def _trial(self, upstream: Upstream) -> None:
+        if await self._reach(upstream) is None:
+            blame.connected(self._pool, time.monotonic())
+
+    async def _reach(self, upstream: Upstream) -> Failure | None:
+        """Only the connect counts here: a failure after it shows that the network works."""
+        failure = await self._knock(upstream, self._pool.rules.budget.connect, None)
+        return failure if failure and failure.stage is Stage.CONNECT else None
+
+    async def _knock(self, upstream: Upstream, seconds: float, greeting: bytes | None) -> Failure | None:
+        job = Job.errand(self._pool, upstream.spec.host, upstream.spec.port, seconds)
+        attempt = Attempt(upstream, job.began)
+        try:
+            link = await self._dialer.connect(job, attempt)
+        except Failed as failed:
+            return failed.failure
+        try:
+            if greeting:
+                attempt.enter(Stage.HANDSHAKE, time.monotonic())
+                link.write(greeting)
+                await link.read()
+        except TROUBLES as error:
+            return diagnose(job, attempt, error).failure
+        finally:
+            link.close()
+        return None

@@ -1,0 +1,113 @@
+"""Connecting to an upstream, and opening a tunnel through it."""
+
+import asyncio
+import socket
+import ssl
+import time
+from functools import cached_property, partial
+from ipaddress import ip_address
+
+from gateway.policy import outcomes
+from gateway.policy.failures import Failed, Failure, Kind, Stage
+from gateway.policy.jobs import Attempt, Job
+from gateway.upstream.diagnosis import TROUBLES, diagnose
+from gateway.upstream.handshakes import HANDSHAKES
+from gateway.upstream.link import Link
+
+DNS_LIFE = 30.0
+MAX_NAMES = 10_000
+MAX_ADDRESSES = 3  # of one name that are tried
+
+
+class Dialer:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._names: dict[str, tuple[float, list[str]]] = {}
+        self.own: dict[int, str] = {}  # the gateway's own listeners: host by port
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        """Verifies against the system's certificates, or those in SSL_CERT_FILE."""
+        return ssl.create_default_context()
+
+    async def connect(self, job: Job, attempt: Attempt) -> Link:
+        """A connection to the upstream itself. Raises `Failed`."""
+        spec, due = attempt.upstream.spec, partial(job.patience, attempt)
+        link = Link(self._loop, due)
+        try:
+            async with asyncio.timeout(due() - time.monotonic()):
+                if ":" in spec.host or spec.host[-1].isdigit():
+                    await self._loop.create_connection(lambda: link, spec.host, spec.port)
+                else:
+                    await self._connect_by_name(link, spec.host, spec.port, due())
+        except OSError as error:
+            link.retire()
+            raise diagnose(job, attempt, error) from None
+        if spec.port in self.own and self._is_us(link, spec.port):
+            link.abort()
+            raise Failed(Failure(Kind.BAD_REPLY, Stage.CONNECT, "this upstream is the gateway itself"))
+        if spec.scheme == "https":
+            attempt.enter(Stage.PROXY_TLS, time.monotonic())
+            await self.secure(job, attempt, link, spec.host)
+        return link
+
+    async def tunnel(self, job: Job, attempt: Attempt) -> Link:
+        """A tunnel to the job's target. Raises `Failed`."""
+        link = await self.connect(job, attempt)
+        attempt.enter(Stage.HANDSHAKE, time.monotonic())
+        try:
+            await HANDSHAKES[attempt.upstream.spec.scheme](job, attempt, link)
+        except BaseException as error:
+            link.abort()
+            if isinstance(error, TROUBLES):
+                raise diagnose(job, attempt, error) from None
+            raise
+        outcomes.opened(job, attempt)
+        return link
+
+    async def secure(self, job: Job, attempt: Attempt, link: Link, host: str) -> None:
+        try:
+            if link.eof or link.buffer:
+                raise ConnectionResetError("it closed or spoke before the TLS handshake")
+            async with asyncio.timeout(job.patience(attempt) - time.monotonic()):
+                secured = await self._loop.start_tls(link.transport, link, self.tls, server_hostname=host)
+            assert secured
+            link.transport = secured
+        except BaseException as error:
+            link.abort()
+            if isinstance(error, OSError | UnicodeError):
+                raise diagnose(job, attempt, error) from None
+            raise
+
+    async def _connect_by_name(self, link: Link, host: str, port: int, due: float) -> None:
+        addresses = await self._resolve(host)
+        for left, address in zip(range(len(addresses), 0, -1), list(addresses), strict=True):
+            try:
+                async with asyncio.timeout((due - time.monotonic()) / left if left > 1 else None):
+                    await self._loop.create_connection(lambda: link, address, port)
+            except OSError:
+                if left == 1:
+                    self._names.pop(host, None)
+                    raise
+            else:
+                addresses.sort(key=address.__ne__)  # start with this one next time
+                return
+
+    async def _resolve(self, host: str) -> list[str]:
+        expires, addresses = self._names.get(host, (0.0, []))
+        if time.monotonic() >= expires:
+            found = await self._loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            families = sorted(found, key=lambda entry: entry[0] != socket.AF_INET)
+            addresses = list(dict.fromkeys(str(entry[4][0]) for entry in families))[:MAX_ADDRESSES]
+            if len(self._names) >= MAX_NAMES:
+                self._names.clear()
+            self._names[host] = time.monotonic() + DNS_LIFE, addresses
+        return addresses
+
+    def _is_us(self, link: Link, port: int) -> bool:
+        near, far = (link.transport.get_extra_info(end) for end in ("sockname", "peername"))
+        if not (near and far):
+            return False
+        if ip_address(self.own[port]).is_unspecified:
+            return bool(far[0] == near[0] or ip_address(far[0]).is_loopback)
+        return bool(far[0] == self.own[port])

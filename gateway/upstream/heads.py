@@ -1,0 +1,97 @@
+"""Response heads. Header lines are kept byte for byte; only those that we act on are decoded."""
+
+import re
+from dataclasses import dataclass
+
+from gateway.policy.signs import SIGN_HEADERS
+from gateway.policy.vendors import WORDINGS
+from gateway.upstream.link import Link
+
+MAX_HEAD = 256 * 1024  # what Chromium accepts
+
+_END = re.compile(rb"\n\r?\n")
+_STATUS = re.compile(rb"HTTP/1\.([01]) ([1-9]\d\d)(?: [^\0]*)?")
+_FOLD = re.compile(rb"\r?\n[ \t]+")
+
+_HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "proxy-authentication-info", "upgrade"}
+_OURS = {"rotagate-request", "rotagate-upstream"}
+_FRAMING = {"content-length", "transfer-encoding"}
+_READ = {"retry-after", "content-type", *SIGN_HEADERS, *(w.header for w in WORDINGS if w.header)}
+_NOTED = {name.encode(): name for name in _HOP_BY_HOP | _OURS | _FRAMING | _READ}
+_DROPPED = _HOP_BY_HOP | _OURS
+
+
+class BadReply(Exception):
+    """What came back does not follow the protocol."""
+
+
+@dataclass(slots=True)
+class Head:
+    status: int
+    lines: list[bytes]  # the status line, then the end-to-end headers
+    noted: dict[str, str]  # the headers that we act on, by lower-case name
+    keep_alive: bool
+
+    @property
+    def reason(self) -> str:
+        return self.lines[0][13:].decode("latin-1")
+
+    def drop(self, *names: str) -> None:
+        unwanted = {name.encode() for name in names}
+        self.lines[1:] = [line for line in self.lines[1:] if _name_of(line) not in unwanted]
+
+
+def split_head(data: bytes, searched: int = 0) -> tuple[bytes, bytes] | None:
+    """The head and what follows it, or None if more is needed. Junk is refused at its first bytes."""
+    if not data.startswith(b"HTTP/1.") and not b"HTTP/1.".startswith(data):
+        raise BadReply(f"not an HTTP reply: it starts with {data[:4]!r}")
+    if end := _END.search(data, max(0, searched - 2), MAX_HEAD):
+        return data[: end.start()], data[end.end() :]
+    if len(data) >= MAX_HEAD:
+        raise BadReply(f"the reply's head is over {MAX_HEAD // 1024} KiB")
+    return None
+
+
+def parse_head(raw: bytes) -> Head:
+    if b"\n " in raw or b"\n\t" in raw:
+        raw = _FOLD.sub(b" ", raw)
+    first, *fields = raw.splitlines()
+    if not (status_line := _STATUS.fullmatch(first)):
+        raise BadReply("malformed status line")
+    status = int(status_line[2])
+    lines, noted = [b"HTTP/1.1" + first[8:]], dict[str, str]()
+    for line in fields:
+        raw_name, colon, value = line.partition(b":")
+        if not colon:
+            raise BadReply("a header line has no colon")
+        if name := _NOTED.get(raw_name.strip().lower()):
+            text = value.strip().decode("latin-1")
+            noted[name] = f"{noted[name]}, {text}" if name in noted else text
+            if name in _DROPPED and (status != 101 or name in _OURS):
+                continue
+        lines.append(line)
+    head = Head(status, lines, noted, keep_alive=status_line[1] == b"1")
+    connection = (noted.get("connection") or noted.get("proxy-connection") or "").lower()
+    if connection == "keep-alive":
+        head.keep_alive = True
+    elif connection and status != 101:
+        options = {option.strip() for option in connection.split(",")}
+        head.keep_alive = "close" not in options and (head.keep_alive or "keep-alive" in options)
+        if named := options - _FRAMING - {"close", "keep-alive"}:
+            head.drop(*named)
+    return head
+
+
+async def read_head(link: Link) -> Head:
+    """Whatever follows the head stays in the link."""
+    data, searched = await link.read(), 0
+    while not (parts := split_head(data, searched)):
+        if not data or not (more := await link.read()):
+            raise EOFError("closed in the middle of its reply" if data else "closed without a reply")
+        data, searched = data + more, len(data)
+    link.unread(parts[1])
+    return parse_head(parts[0])
+
+
+def _name_of(line: bytes) -> bytes:
+    return line.partition(b":")[0].strip().lower()

@@ -1,0 +1,174 @@
+"""One connection, read from a coroutine, with backpressure and a deadline that may move."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from math import inf
+from typing import cast
+
+HIGH_WATER = 256 * 1024
+FLUSH_TIME = 600.0  # a closed connection whose peer has stopped reading is dropped after this
+
+
+class Alarm:
+    """Rings when the time given by `due` has come. `due` is asked again then, so putting it off is free."""
+
+    __slots__ = ("_at", "_loop", "_ring", "_timer", "due")
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, due: Callable[[], float], ring: Callable[[], None]
+    ) -> None:
+        self.due = due
+        self._loop, self._ring = loop, ring
+        self._timer: asyncio.TimerHandle | None = None
+        self._at = inf
+
+    def set(self) -> None:
+        """Call whenever the time may have come closer."""
+        at = self.due()
+        if at < self._at:
+            self.cancel()
+            self._at = at
+            self._timer = self._loop.call_later(max(at - time.monotonic(), 0) + 0.001, self._check)
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._at = None, inf
+
+    def _check(self) -> None:
+        self._timer, self._at = None, inf
+        if self.due() <= time.monotonic():
+            self._ring()
+        else:
+            self.set()
+
+
+def never() -> float:
+    return inf
+
+
+def close(transport: asyncio.Transport) -> None:
+    """Close once what is written has left, but not at the peer's leisure."""
+    if not transport.is_closing():
+        if transport.get_write_buffer_size():
+            asyncio.get_running_loop().call_later(FLUSH_TIME, transport.abort)
+        transport.close()
+
+
+class Link(asyncio.Protocol):
+    __slots__ = ("_drained", "_loop", "_paused", "alarm", "buffer", "eof", "error", "transport", "waiter")
+
+    transport: asyncio.Transport
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, due: Callable[[], float] = never) -> None:
+        self._loop = loop
+        self.alarm: Alarm | None = Alarm(loop, due, self._time_out)
+        self.buffer = b""
+        self.eof = False
+        self.error: BaseException | None = None
+        self.waiter: asyncio.Future[None] | None = None
+        self._drained: asyncio.Future[None] | None = None  # set while writing is paused
+        self._paused = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self.buffer += data
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
+        elif len(self.buffer) >= HIGH_WATER and not self._paused:
+            self._paused = True
+            self.transport.pause_reading()
+
+    def eof_received(self) -> bool:
+        self.eof = True
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
+        return self.transport.can_write_eof()  # TLS cannot stay half open
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.eof, self.error = True, self.error or exc
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_result(None)
+        self.resume_writing()
+
+    def pause_writing(self) -> None:
+        self._drained = self._loop.create_future()
+
+    def resume_writing(self) -> None:
+        if self._drained and not self._drained.done():
+            self._drained.set_result(None)
+        self._drained = None
+
+    def wait_until(self, due: Callable[[], float]) -> None:
+        """Reads from now on raise `TimeoutError` at the time that `due` gives."""
+        assert self.alarm
+        self.alarm.due = due
+        if self.waiter:
+            self.alarm.set()
+
+    async def read(self) -> bytes:
+        """All that has arrived, or else the next bytes to arrive. Empty at the end; a reset raises."""
+        if not self.buffer and not self.eof and self.alarm:
+            self.waiter = self._loop.create_future()
+            self.alarm.set()
+            try:
+                await self.waiter
+            finally:
+                self.waiter = None
+        if not self.buffer and self.error:
+            raise self.error
+        return self.take()
+
+    def take(self) -> bytes:
+        data, self.buffer = self.buffer, b""
+        if self._paused:
+            self._paused = False
+            if not self.transport.is_closing():
+                self.transport.resume_reading()
+        return data
+
+    def unread(self, data: bytes) -> None:
+        self.buffer = data + self.buffer
+
+    async def read_exactly(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (more := await self.read()):
+                raise EOFError("the connection was closed")
+            data += more
+        self.unread(data[size:])
+        return data[:size]
+
+    def write(self, data: bytes) -> None:
+        """Writing to a lost connection does nothing: the next read says what happened."""
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    @property
+    def congested(self) -> bool:
+        return self._drained is not None
+
+    async def drain(self) -> None:
+        if self._drained:
+            await self._drained
+
+    def retire(self) -> None:
+        """It will not be read again. This lets go of the timer, and of whatever `due` holds."""
+        if self.alarm:
+            self.alarm.cancel()
+            self.alarm = None
+
+    def close(self) -> None:
+        self.retire()
+        close(self.transport)
+
+    def abort(self) -> None:
+        self.retire()
+        self.transport.abort()
+
+    def _time_out(self) -> None:
+        if self.waiter and not self.waiter.done():
+            self.waiter.set_exception(TimeoutError())
