@@ -1,0 +1,26 @@
+"""Copying one state into another, whole."""
+
+from gateway.store.database import Database, StateError
+
+TABLES = ("facts", "pins", "leases", "transitions", "usage")
+
+
+async def copy_state(source: Database, target: Database) -> dict[str, int]:
+    """Returns the rows copied, by table. The salt goes too, so that every upstream keeps its id."""
+    await source.open()
+    await target.open()
+    copied = {}
+    async with source.transaction(write=False) as reading:
+        tables = {table: await reading.run(f"SELECT * FROM {table}") for table in TABLES}
+        [(salt, stamp)] = await reading.run("SELECT salt, stamp FROM rotagate")
+    async with target.transaction() as writing:
+        await writing.stamp()
+        for table in (*TABLES, "gateways"):
+            if await writing.run(f"SELECT 1 FROM {table} LIMIT 1"):
+                raise StateError(f"{target.name} is already in use: copy into an empty database")
+        for table, rows in tables.items():
+            if rows:
+                await writing.run_many(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+            copied[table] = len(rows)
+        await writing.run("UPDATE rotagate SET salt = ?, stamp = ?", salt, stamp)
+    return copied

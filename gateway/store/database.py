@@ -1,0 +1,142 @@
+"""What the store needs of a database, and the schema that both kinds hold.
+
+All SQL is shared, with `?` for parameters. Every stored time is UTC on the database's clock, so that
+gateways whose own clocks disagree still agree.
+"""
+
+import asyncio
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
+from itertools import islice
+from typing import Any
+
+from gateway.policy.failures import Refused
+
+Row = tuple[Any, ...]
+
+# One entry for each format version. A released entry never changes: add another.
+MIGRATIONS = (
+    (
+        # `stamp` counts writes. Taking one locks this row until the commit, so stamps become visible in
+        # order, and a gateway catches up by reading all that is stamped later than what it last saw.
+        "CREATE TABLE rotagate (version INTEGER NOT NULL, salt TEXT NOT NULL, stamp BIGINT NOT NULL)",
+        """CREATE TABLE facts (
+            kind TEXT NOT NULL, key TEXT NOT NULL, body TEXT, expires DOUBLE PRECISION,
+            writer TEXT NOT NULL, stamp BIGINT NOT NULL, PRIMARY KEY (kind, key))""",
+        "CREATE INDEX facts_stamp ON facts (stamp)",
+        """CREATE TABLE pins (
+            name TEXT PRIMARY KEY, upstream TEXT, exit TEXT NOT NULL, turn BIGINT NOT NULL, home TEXT,
+            strict INTEGER NOT NULL, expires DOUBLE PRECISION NOT NULL, stamp BIGINT NOT NULL)""",
+        "CREATE INDEX pins_stamp ON pins (stamp)",
+        "CREATE INDEX pins_upstream ON pins (upstream)",
+        """CREATE TABLE leases (
+            upstream TEXT PRIMARY KEY, id TEXT UNIQUE, holder TEXT, country TEXT, ttl DOUBLE PRECISION,
+            expires DOUBLE PRECISION NOT NULL, stamp BIGINT NOT NULL)""",
+        "CREATE INDEX leases_stamp ON leases (stamp)",
+        """CREATE TABLE transitions (
+            upstream TEXT NOT NULL, at DOUBLE PRECISION NOT NULL, old TEXT NOT NULL, new TEXT NOT NULL,
+            reason TEXT, stage TEXT, detail TEXT)""",
+        "CREATE INDEX transitions_upstream ON transitions (upstream, at)",
+        "CREATE INDEX transitions_at ON transitions (at)",
+        """CREATE TABLE usage (
+            day INTEGER NOT NULL, pool TEXT NOT NULL, writer TEXT NOT NULL, bytes BIGINT NOT NULL,
+            PRIMARY KEY (day, pool, writer))""",
+        "CREATE TABLE gateways (id TEXT PRIMARY KEY, seen DOUBLE PRECISION NOT NULL)",
+    ),
+)
+
+
+class StateError(Refused):
+    """The state cannot be opened, read or written. The text says why, and holds no secret."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(503, message, retry_after=1)
+
+
+class Transaction(ABC):
+    def __init__(self, now: float) -> None:
+        self.now = now
+        self._offset = now - time.monotonic()
+        self._stamp: int | None = None
+
+    def stored(self, moment: float) -> float:
+        """A monotonic time, as UTC."""
+        return moment + self._offset
+
+    def loaded(self, utc: float, most: float) -> float:
+        """A stored time on the monotonic clock, at `most` seconds from now."""
+        return min(utc, self.now + most) - self._offset
+
+    @abstractmethod
+    async def run(self, sql: str, *parameters: object) -> list[Row]: ...
+
+    @abstractmethod
+    async def _run_batch(self, sql: str, rows: Sequence[Row]) -> None: ...
+
+    async def run_many(self, sql: str, rows: Iterable[Row]) -> None:
+        remaining = iter(rows)
+        while batch := list(islice(remaining, 500)):
+            await self._run_batch(sql, batch)
+            await asyncio.sleep(0)
+
+    async def stamp(self) -> int:
+        if self._stamp is None:
+            [(stamp,)] = await self.run("UPDATE rotagate SET stamp = stamp + 1 RETURNING stamp")
+            self._stamp = int(stamp)
+        return self._stamp
+
+
+class Database(ABC):
+    name: str  # for messages
+    shared: bool
+    skip_locked: str  # what ends a SELECT that claims a row
+    list_tables: str
+
+    @abstractmethod
+    def transaction(self, *, write: bool = True) -> AbstractAsyncContextManager[Transaction]:
+        """One at a time. Raises `StateError`, having rolled back."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def connect(self) -> None:  # noqa: B027
+        """Whatever must come before the first transaction."""
+
+    async def lock_schema(self, tx: Transaction) -> None:  # noqa: B027
+        """Keep out other gateways that are starting at this moment."""
+
+    async def correct_clock(self) -> bool:
+        """If the wall clock has jumped, move the stored times with it and return True."""
+        return False
+
+    async def open(self) -> bytes:
+        """Bring the schema up to date, and return the salt for upstream ids."""
+        await self.connect()
+        async with self.transaction(write=False) as tx:
+            version, salt = await self._format(tx)
+        if version < len(MIGRATIONS):
+            async with self.transaction() as tx:
+                await self.lock_schema(tx)
+                version, salt = await self._format(tx)
+                for statements in MIGRATIONS[version:]:
+                    for statement in statements:
+                        await tx.run(statement)
+                if not version:
+                    await tx.run("INSERT INTO rotagate VALUES (0, ?, 0)", salt)
+                await tx.run("UPDATE rotagate SET version = ?", len(MIGRATIONS))
+        return salt.encode()
+
+    async def _format(self, tx: Transaction) -> tuple[int, str]:
+        tables = {name for (name,) in await tx.run(self.list_tables)}
+        if not tables or (self.shared and "rotagate" not in tables):
+            return 0, secrets.token_hex(16)
+        if "rotagate" not in tables or not (rows := await tx.run("SELECT version, salt FROM rotagate")):
+            raise StateError(f"{self.name} is some other program's database: choose another `state`")
+        version, salt = rows[0]
+        if version > len(MIGRATIONS):
+            formats = f"format {version}; this one reads up to {len(MIGRATIONS)}"
+            raise StateError(f"{self.name} was written by a newer Rotagate ({formats}): upgrade to use it")
+        return version, salt
