@@ -1,0 +1,243 @@
+"""The calls under /api/v1."""
+
+import asyncio
+import heapq
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+from urllib.parse import quote
+
+from aiohttp import web
+from yarl import URL
+
+from gateway.admin import inputs, views
+from gateway.admin.backend import BACKEND, Backend
+from gateway.config.errors import ConfigError
+from gateway.config.lists.reader import read_list
+from gateway.policy import reports
+from gateway.policy.failures import Refused, printable
+from gateway.policy.options import country_code
+from gateway.policy.pool import Lease
+from gateway.policy.spec import Spec, authority
+from gateway.policy.upstreams import Upstream
+
+MAX_SKIPPED = 1000  # that a reply lists
+
+routes = web.RouteTableDef()
+
+
+@routes.get("/api/v1/status")
+async def status(request: web.Request) -> web.Response:
+    return web.json_response(views.status(request.app[BACKEND]))
+
+
+@routes.get("/api/v1/traffic")
+async def traffic(request: web.Request) -> web.Response:
+    return web.json_response({"traffic": views.traffic(request.app[BACKEND].pool)})
+
+
+# Upstreams
+
+
+@routes.get("/api/v1/upstreams")
+async def upstreams(request: web.Request) -> web.Response:
+    backend, query = request.app[BACKEND], inputs.query(request, inputs.UpstreamsQuery)
+    backend.pool.ripen(backend.pool.clock())
+    found = list(backend.pool.upstreams.values())
+    if query.pool:
+        found = [u for u in found if u.spec.pool == query.pool]
+    if query.state:
+        found = [u for u in found if views.shown_health(u).state is query.state]
+    if query.q:
+        found = _matching(found, query.q.strip().lower())
+    page = [views.upstream(backend, u) for u in found[query.offset : query.end]]
+    return web.json_response({"total": len(found), "upstreams": page})
+
+
+def _matching(upstreams: Iterable[Upstream], text: str) -> list[Upstream]:
+    return [
+        u
+        for u in upstreams
+        if text
+        in f"{u.id} {u.spec.host}:{u.spec.port} {u.spec.pool} {u.health.reason or ''} {u.exit_ip or ''}"
+        or text == u.spec.country
+    ]
+
+
+@routes.get("/api/v1/upstreams/{id}")
+async def upstream(request: web.Request) -> web.Response:
+    backend = request.app[BACKEND]
+    pool = backend.pool
+    found, now = pool.upstream(request.match_info["id"]), pool.clock()
+    history = await _history(backend, found.id, 200)
+    pool.ripen(now)
+    blocks = [
+        views.block(pool, site, found.id, b) for site, b in pool.blocks.of_upstream(found.id) if b.holds(now)
+    ]
+    return web.json_response(views.upstream(backend, found) | {"transitions": history, "blocks": blocks})
+
+
+@routes.get("/api/v1/transitions")
+async def transitions(request: web.Request) -> web.Response:
+    page = inputs.query(request, inputs.Page)
+    return web.json_response(
+        {"transitions": (await _history(request.app[BACKEND], None, page.end))[page.offset :]}
+    )
+
+
+async def _history(backend: Backend, id: str | None, limit: int) -> list[views.Json]:
+    return [row | {"at": views.iso(row["at"])} for row in await backend.store.history(id, limit)]
+
+
+@routes.post("/api/v1/upstreams/bulk")
+async def bulk(request: web.Request) -> web.Response:
+    backend, query = request.app[BACKEND], inputs.query(request, inputs.ImportQuery)
+    try:
+        listing = await asyncio.to_thread(read_list, await request.read(), scheme=query.scheme)
+    except ConfigError as error:
+        raise Refused(400, str(error)) from None
+
+    def identify() -> dict[str, Spec]:
+        specs, country = listing.specs, query.country
+        if query.model_fields_set - {"scheme"}:
+            specs = [
+                replace(s, pool=query.pool, tier=query.tier, country=country or s.country) for s in specs
+            ]
+        by_id = {spec.id(backend.pool.salt): spec for spec in specs}
+        return {id: spec for id, spec in by_id.items() if id not in backend.pool.upstreams}
+
+    if new := await asyncio.to_thread(identify):
+        await backend.store.add_imports(new)
+        await backend.apply_imports()
+    skipped = [{"line": s.line, "reason": s.reason} for s in listing.skipped[:MAX_SKIPPED]]
+    counts = {"added": len(new), "unchanged": len(listing.specs) - len(new)}
+    return web.json_response(counts | {"skipped": skipped, "skipped_total": len(listing.skipped)})
+
+
+@routes.post("/api/v1/upstreams/{id}/{action:disable|enable}")
+async def switch(request: web.Request) -> web.Response:
+    backend = request.app[BACKEND]
+    found = backend.pool.upstream(request.match_info["id"])
+    await backend.store.hold(found, request.match_info["action"] == "disable")
+    return web.json_response(views.upstream(backend, found))
+
+
+@routes.delete("/api/v1/upstreams/{id}")
+async def delete(request: web.Request) -> web.Response:
+    backend = request.app[BACKEND]
+    id = backend.pool.upstream(request.match_info["id"]).id
+    if id not in backend.store.imports:
+        raise Refused(409, "this upstream comes from the configuration: remove it there, or disable it")
+    await backend.store.remove_import(id)
+    await backend.apply_imports()
+    return web.json_response({"deleted": id})
+
+
+@routes.post("/api/v1/checks")
+async def checks(request: web.Request) -> web.Response:
+    request.app[BACKEND].start_checks()
+    return web.json_response({"started": True}, status=202)
+
+
+# Traffic
+
+
+@routes.get("/api/v1/requests")
+async def requests(request: web.Request) -> web.Response:
+    query = inputs.query(request, inputs.RequestsQuery)
+    jobs = islice(request.app[BACKEND].pool.tally.newest(query.failed), query.offset, query.end)
+    return web.json_response({"requests": list(map(views.request, jobs))})
+
+
+@routes.get("/api/v1/requests/{id}")
+async def one_request(request: web.Request) -> web.Response:
+    id = request.match_info["id"]
+    if not (job := request.app[BACKEND].pool.tally.find(id)):
+        raise Refused(404, f"unknown request '{printable(id, 60)}': only recent ones are kept")
+    return web.json_response(views.request(job))
+
+
+@routes.get("/api/v1/sites")
+async def sites(request: web.Request) -> web.Response:
+    pool, page = request.app[BACKEND].pool, inputs.query(request, inputs.Page)
+    seen = [site for site in pool.sites.all() if site.requests or site.blocks]
+    top = heapq.nlargest(page.end, seen, key=lambda site: (site.failures + site.blocks, site.requests))
+    return web.json_response({"total": len(seen), "sites": [views.site(pool, s) for s in top[page.offset :]]})
+
+
+@routes.get("/api/v1/blocks")
+async def blocks(request: web.Request) -> web.Response:
+    pool, query = request.app[BACKEND].pool, inputs.query(request, inputs.BlocksQuery)
+    now, pairs = pool.clock(), reversed(pool.blocks.oldest_first.items())
+    live = [(*pair, block) for pair, block in pairs if block.holds(now) and query.site in (None, pair[0])]
+    page = [views.block(pool, *entry) for entry in live[query.offset : query.end]]
+    return web.json_response({"total": len(live), "blocks": page})
+
+
+@routes.post("/api/v1/reports")
+async def report(request: web.Request) -> web.Response:
+    backend, given = request.app[BACKEND], await inputs.body(request, inputs.Report)
+    pool, host = backend.pool, _host_of(given.site) if given.site else ""
+    await backend.store.catch_up()
+    if given.session:
+        verdict = reports.by_session(pool, given.session, host, given.retry_after)
+    elif given.lease:
+        verdict = reports.by_lease(pool, given.lease, host, given.retry_after)
+    else:
+        verdict = reports.by_request(pool, given.request or "", host, given.retry_after)
+    await backend.store.flush()
+    return web.json_response(verdict._asdict())
+
+
+def _host_of(site: str) -> str:
+    """A host name, with or without a port, or any URL on it."""
+    try:
+        bare_ipv6 = site.count(":") > 1 and "/" not in site and "[" not in site
+        host = URL(site if "://" in site else f"http://[{site}]" if bare_ipv6 else f"http://{site}").raw_host
+    except ValueError:
+        host = None
+    if not host or len(host) > 255 or not host.isprintable() or " " in host:
+        raise Refused(400, "site must be a host name or a URL")
+    return host
+
+
+# Leases
+
+
+@routes.post("/api/v1/leases")
+async def acquire(request: web.Request) -> web.Response:
+    given = await inputs.body(request, inputs.NewLease)
+    leases = request.app[BACKEND].store.leases
+    lease = await leases.acquire(given.holder, given.ttl, given.pool, country_code(given.country))
+    return web.json_response(_lease(request, lease, usable=True), status=201)
+
+
+@routes.get("/api/v1/leases")
+async def leases(request: web.Request) -> web.Response:
+    pool = request.app[BACKEND].pool
+    live = [_lease(request, lease) for lease in pool.leases.values() if lease.until > pool.clock()]
+    return web.json_response({"total": len(live), "leases": live})
+
+
+@routes.post("/api/v1/leases/{id}/renew")
+async def renew(request: web.Request) -> web.Response:
+    ttl = (await inputs.body(request, inputs.Renewal)).ttl
+    lease = await request.app[BACKEND].store.leases.renew(request.match_info["id"], ttl)
+    return web.json_response(_lease(request, lease, usable=True))
+
+
+@routes.delete("/api/v1/leases/{id}")
+async def release(request: web.Request) -> web.Response:
+    await request.app[BACKEND].store.leases.release(request.match_info["id"])
+    return web.json_response({"released": request.match_info["id"]})
+
+
+def _lease(request: web.Request, lease: Lease, *, usable: bool = False) -> views.Json:
+    """`proxy_url` is on the port that always asks for credentials, so that browsers send them too."""
+    backend = request.app[BACKEND]
+    settings = backend.settings()
+    host = settings.session_listen.host
+    if host in ("0.0.0.0", "::"):
+        host = request.url.host or "127.0.0.1"
+    password = quote(settings.password, safe="") if settings.password and usable else "x"
+    return views.lease(backend.pool, lease, f"{password}@{authority(host, backend.ports['session_listen'])}")

@@ -1,0 +1,25 @@
+"""What the admin side is handed by the application."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from gateway.config.settings import Settings
+from gateway.policy.pool import Pool
+from gateway.store.store import Store
+
+
+@dataclass(frozen=True)
+class Backend:
+    pool: Pool
+    store: Store
+    settings: Callable[[], Settings]
+    ports: dict[str, int]  # as bound, by the listener's key in the settings
+    apply_imports: Callable[[], Awaitable[None]]
+    start_checks: Callable[[], None]
+    problems: Callable[[], list[str]]  # with the sources
+    gauges: Callable[[], dict[str, int]]  # what the data path has open
+
+
+BACKEND = web.AppKey("backend", Backend)

@@ -1,0 +1,35 @@
+"""The admin port's application."""
+
+from pathlib import Path
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from gateway.admin import api, views
+from gateway.admin.backend import BACKEND, Backend
+from gateway.admin.guard import guard
+from gateway.admin.metrics import registry_for
+from gateway.config.files import MAX_BYTES
+
+STATIC = Path(__file__).with_name("static")
+
+
+def admin_app(backend: Backend) -> web.Application:
+    registry = registry_for(backend)
+
+    async def dashboard(request: web.Request) -> web.FileResponse:
+        return web.FileResponse(STATIC / "index.html")
+
+    async def metrics(request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def healthz(request: web.Request) -> web.Response:
+        """Always 200: a restart would not mend a full disk or a dead vendor."""
+        return web.json_response({"status": "degraded" if views.problems(backend) else "ok"})
+
+    app = web.Application(middlewares=[guard], client_max_size=MAX_BYTES)
+    app[BACKEND] = backend
+    app.add_routes(api.routes)
+    app.add_routes([web.get("/", dashboard), web.get("/metrics", metrics), web.get("/healthz", healthz)])
+    app.router.add_static("/static", STATIC)
+    return app
