@@ -1,0 +1,154 @@
+"""The gateway, wired together."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from functools import partial
+from random import Random
+
+from aiohttp import web
+
+from gateway import logs
+from gateway.admin.backend import Backend
+from gateway.admin.server import admin_app
+from gateway.config.errors import ConfigError
+from gateway.config.settings import Address, Settings
+from gateway.config.sources import Sources
+from gateway.policy import roster, upkeep
+from gateway.policy.pool import Pool
+from gateway.policy.spec import Spec
+from gateway.proxy.checks import Checker
+from gateway.proxy.server import Proxy
+from gateway.proxy.tasks import Tasks
+from gateway.proxy.watch import Watch
+from gateway.store.store import Store, database_at
+from gateway.upstream.dialer import Dialer
+
+log = logging.getLogger("rotagate")
+
+# aiohttp would log a malformed admin request's offending line, which may hold the token.
+_silent = logging.Logger("rotagate.admin")
+_silent.addFilter(lambda record: not record.exc_info or "aiohttp" not in type(record.exc_info[1]).__module__)
+_silent.parent = log
+
+
+class Gateway:
+    def __init__(self, sources: Sources, descriptors: int = 1024) -> None:
+        self.sources = sources
+        self.pool = Pool(sources.settings.rules, time.monotonic, time.time, Random())
+        self.dialer = Dialer()
+        self._database = database_at(sources.settings.state)
+        self.store = Store(self._database, self.pool)
+        self.proxy = Proxy(self.pool, self.dialer, descriptors, self.store)
+        self.watch = Watch(self.pool, self.dialer, descriptors)
+        self.checker = Checker(self.pool, self.dialer, descriptors // 4)
+        self.ports: dict[str, int] = {}
+        self._log = logs.EventLog()
+        self._specs: list[Spec] = []
+        self._applying = asyncio.Lock()
+        self.pool.listeners.append(self._log.note)
+
+    @property
+    def settings(self) -> Settings:
+        return self.sources.settings
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Gateway"]:
+        """Serves until the block is left, then drains. A bad start raises `ConfigError` or `StateError`."""
+        async with AsyncExitStack() as stack:
+            specs = await self.sources.read()
+            stack.push_async_callback(self._database.close)
+            await self.store.open()
+            await self._apply(self.settings, specs)
+            stack.push_async_callback(self.store.close)
+            stack.push_async_callback(self.watch.tasks.cancel)
+            chores = Tasks()
+            stack.push_async_callback(chores.cancel)
+            await self._listen(stack)
+            for chore in (
+                self._tick,
+                self._follow_imports,
+                self.store.run,
+                partial(self.sources.watch, self._reload),
+                partial(self.checker.keep_schedule, lambda: self.store.leads),
+            ):
+                chores.spawn(_kept_running(chore))
+            yield self
+
+    async def _listen(self, stack: AsyncExitStack) -> None:
+        runner = web.AppRunner(
+            admin_app(self._backend()), access_log=None, logger=_silent, shutdown_timeout=1
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        stack.push_async_callback(lambda: self.proxy.close(self.settings.drain))
+        for key, address in self.settings.listeners.items():
+            with _binding(key, address):
+                if key == "admin_listen":
+                    await web.TCPSite(runner, *address).start()
+                    self.ports[key] = runner.addresses[0][1]
+                else:
+                    self.ports[key] = await self.proxy.listen(*address, always_ask=key == "session_listen")
+
+    def _backend(self) -> Backend:
+        return Backend(
+            pool=self.pool,
+            store=self.store,
+            settings=lambda: self.settings,
+            ports=self.ports,
+            apply_imports=self._reconcile,
+            start_checks=self.checker.request,
+            problems=lambda: [f"{name}: {why}" for name, why in self.sources.problems.items()],
+            gauges=lambda: self.proxy.gauges() | {"tasks": len(asyncio.all_tasks())},
+        )
+
+    async def _reload(self, settings: Settings, specs: list[Spec]) -> None:
+        await self._apply(settings, specs)
+        log.info("reloaded: %d upstreams", len(self.pool.upstreams))
+
+    async def _apply(self, settings: Settings, specs: list[Spec]) -> None:
+        self._specs, self.proxy.password = specs, settings.password
+        self.pool.announce_all = settings.log.access or settings.log.level == "debug"
+        logs.adjust(settings.log)
+        await self._reconcile()
+
+    async def _reconcile(self) -> None:
+        async with self._applying:
+            specs = [*self._specs, *self.store.imports.values()]
+            for _ in roster.reconcile(self.pool, self.settings.rules, specs):
+                await asyncio.sleep(0)
+
+    async def _follow_imports(self) -> None:
+        while await self.store.imports_changed.wait():
+            self.store.imports_changed.clear()
+            await self._reconcile()
+
+    async def _tick(self) -> None:
+        while True:
+            upkeep.tick(self.pool)
+            self.proxy.tick()
+            self.watch.tick()
+            self._log.tick()
+            await asyncio.sleep(upkeep.TICK)
+
+
+async def _kept_running(chore: Callable[[], Awaitable[None]]) -> None:
+    """A fault in a chore must neither stop the traffic nor silently end the chore."""
+    while True:
+        try:
+            await chore()
+        except Exception:
+            log.exception("a background task failed, and will be started again")
+        await asyncio.sleep(1)
+
+
+@contextmanager
+def _binding(key: str, address: Address) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        why = os.strerror(error.errno).lower() if error.errno and error.errno > 0 else str(error)
+        raise ConfigError(f"cannot listen on {address} ({key}): {why}") from None

@@ -1,0 +1,61 @@
+"""Setting up the process that carries traffic: its event loop, its limits and its signals."""
+
+import asyncio
+import gc
+import os
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+def run(main: Coroutine[Any, Any, Result]) -> Result:
+    try:
+        from uvloop import new_event_loop
+    except ImportError:  # it does not run on Windows
+        from asyncio import new_event_loop  # type: ignore[assignment]
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        return runner.run(main)
+
+
+def raise_descriptor_limit() -> int:
+    """Returns how many files this process may now have open."""
+    if sys.platform == "win32":
+        return 16_384
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 1_048_576, 10_240):  # macOS says "unlimited", and refuses that
+        with suppress(ValueError, OSError):
+            if wanted >= soft:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return wanted
+    return soft
+
+
+def tune_for_traffic() -> None:
+    """Keep the garbage collector and the list-parsing thread from holding up requests."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+    sys.setswitchinterval(0.001)
+
+
+def on_signals(stop: Callable[[], None], reload: Callable[[], None]) -> None:
+    """The first SIGTERM or Ctrl-C calls `stop`. A second exits at once."""
+    loop, stopping = asyncio.get_running_loop(), False
+
+    def stop_once(number: int, frame: object) -> None:
+        nonlocal stopping
+        if stopping:
+            os._exit(128 + number)
+        stopping = True
+        loop.call_soon_threadsafe(stop)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop_once)
+    if sys.platform != "win32":
+        loop.add_signal_handler(signal.SIGHUP, reload)

@@ -1,0 +1,91 @@
+"""`rotagate serve`."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gateway.cli import process
+from gateway.policy.spec import authority
+
+if TYPE_CHECKING:
+    from gateway.app import Gateway
+    from gateway.config.settings import Settings
+
+log = logging.getLogger("rotagate")
+
+
+def serve(
+    lists: Annotated[
+        list[Path] | None, typer.Argument(metavar="[LIST]...", help="Files of upstreams.")
+    ] = None,
+    config: Annotated[Path | None, typer.Option("--config", "-c", help="A YAML configuration.")] = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where clients connect.")] = None,
+    log_json: Annotated[bool, typer.Option("--log-json", help="Log one JSON object a line.")] = False,
+    access_log: Annotated[bool, typer.Option("--access-log", help="Log every request.")] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Log at the debug level.")] = False,
+) -> None:
+    """Run the gateway."""
+    from gateway.config.settings import load_settings
+
+    flags = {"format": log_json and "json", "access": access_log, "level": debug and "debug"}
+
+    def load() -> "Settings":
+        settings = load_settings(config, lists or (), listen)
+        return replace(settings, log=settings.log.model_copy(update={k: v for k, v in flags.items() if v}))
+
+    process.run(run_gateway(load, config))
+
+
+async def run_gateway(
+    load: Callable[[], "Settings"],
+    config: Path | None,
+    meanwhile: Callable[["Gateway"], Awaitable[None]] | None = None,
+) -> None:
+    """Serve until a signal comes, or until `meanwhile` returns."""
+    from gateway import logs
+    from gateway.app import Gateway
+    from gateway.config.sources import Sources
+
+    sources, stop = Sources(load, config), asyncio.Event()
+    logs.install(sources.settings.log)
+    process.on_signals(stop.set, sources.reload)
+    process.tune_for_traffic()
+    async with Gateway(sources, process.raise_descriptor_limit()).running() as gateway:
+        process.tune_for_traffic()
+        print(banner(gateway), flush=True)
+        beside = asyncio.ensure_future(meanwhile(gateway) if meanwhile else stop.wait())
+        beside.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        if not beside.cancel():
+            beside.result()
+        if busy := gateway.proxy.busy:
+            log.info(
+                "stopping: up to %gs for %d open; signal again to exit now", gateway.settings.drain, busy
+            )
+
+
+def address_of(gateway: "Gateway", key: str) -> str:
+    host = gateway.settings.listeners[key].host
+    return authority({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), gateway.ports[key])
+
+
+def banner(gateway: "Gateway") -> str:
+    """curl ignores HTTP_PROXY and others ignore http_proxy, so both cases are given."""
+    login = "user:$ROTAGATE_PASSWORD@" if gateway.settings.password else ""
+    proxy, count = f"http://{login}{address_of(gateway, 'listen')}", len(gateway.pool.upstreams)
+    direct = "localhost,127.0.0.1,::1"
+    return f"""\
+Rotagate is serving {count:,} upstream{"s" * (count != 1)}.
+
+  Proxy (HTTP and SOCKS5)  http://{address_of(gateway, "listen")}
+  Proxy for browsers       http://{address_of(gateway, "session_listen")}
+  Dashboard and API        http://{address_of(gateway, "admin_listen")}
+
+  export http_proxy={proxy} https_proxy={proxy} no_proxy={direct}
+  export HTTP_PROXY={proxy} HTTPS_PROXY={proxy} NO_PROXY={direct}
+"""

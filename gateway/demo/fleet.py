@@ -1,0 +1,279 @@
+"""Upstream proxies that misbehave to order. They speak HTTP, SOCKS4 and SOCKS5, and reach only loopback."""
+
+import asyncio
+import socket
+import ssl
+from asyncio import StreamReader, StreamWriter
+from base64 import b64decode
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from ipaddress import ip_address
+from random import Random
+from urllib.parse import quote, urlsplit
+
+Login = tuple[str, str]
+Carrier = Callable[["FakeUpstream", StreamReader, StreamWriter], Awaitable[None]]
+
+
+class Mode(StrEnum):
+    GOOD = "good"
+    DOWN = "down"  # refuses connections
+    SILENT = "silent"  # accepts them, and says nothing
+    REJECTING = "rejecting"  # answers 407
+    NO_EXIT = "no_exit"  # answers 502
+    HOLLOW = "hollow"  # says 200, and carries nothing
+    HANGING_UP = "hanging_up"  # reads the request, and closes
+    FLAKY = "flaky"  # a third of the time, one of the ways in `FLAKES`
+
+
+FLAKES = (Mode.SILENT, Mode.NO_EXIT, Mode.HOLLOW, Mode.HANGING_UP)
+
+
+@dataclass
+class Asked:
+    """One request that an upstream received."""
+
+    method: str
+    host: str
+    port: int
+    login: Login | None
+    head: bytes = b""
+
+
+@dataclass(eq=False)
+class FakeUpstream:
+    mode: Mode = Mode.GOOD
+    scheme: str = "http"
+    login: Login | None = None  # what it requires
+    host: str = "127.0.0.1"
+    port: int = 0
+    exit: str | None = None  # the source address that targets see: any in 127.0.0.0/8, on Linux
+    round_trip: float = 0.0
+    tls: ssl.SSLContext | None = None
+    refuses: set[str] = field(default_factory=set)  # target hosts
+    carrier: Carrier | None = None  # stands in for the target of a tunnel
+    random: Random = field(default_factory=Random)
+    asked: list[Asked] = field(default_factory=list)
+    connections: int = 0
+    open: set[StreamWriter] = field(default_factory=set)
+    _server: asyncio.Server | None = None
+    _reserved: socket.socket | None = None
+
+    @property
+    def url(self) -> str:
+        login = "{}:{}@".format(*(quote(part, safe="") for part in self.login)) if self.login else ""
+        return f"{self.scheme}://{login}{self.host}:{self.port}"
+
+    async def start(self) -> "FakeUpstream":
+        await self.become(self.mode)
+        return self
+
+    async def become(self, mode: Mode) -> None:
+        """Going down also cuts what it is carrying."""
+        self.mode = mode
+        if self._server is None:
+            self._reserved = self._reserved or self._bound()
+            if mode is not Mode.DOWN:
+                listener, self._reserved = self._reserved, None
+                self._server = await asyncio.start_server(
+                    self._serve, sock=listener, ssl=self.tls, backlog=1024, limit=2**20
+                )
+        elif mode is Mode.DOWN:
+            self.stop()
+            self._reserved = self._bound()  # so that nothing else is given its port
+
+    def stop(self) -> None:
+        for held in (self._server, self._reserved):
+            if held:
+                held.close()
+        self._server = self._reserved = None
+        for writer in self.open:
+            writer.transport.abort()
+
+    async def delay(self) -> None:
+        if self.round_trip:
+            await asyncio.sleep(self.round_trip * self.random.uniform(0.9, 1.1))
+
+    def _bound(self) -> socket.socket:
+        bound = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind((self.host, self.port))
+        self.port = bound.getsockname()[1]
+        return bound
+
+    async def _serve(self, reader: StreamReader, writer: StreamWriter) -> None:
+        self.connections += 1
+        self.open.add(writer)
+        try:
+            with suppress(OSError, EOFError, asyncio.CancelledError):
+                await self.delay()  # the TCP handshake
+                await _Visit(self, reader, writer).serve()
+        finally:
+            self.open.discard(writer)
+            writer.close()
+
+
+class _Visit:
+    """One connection to a fake upstream."""
+
+    def __init__(self, upstream: FakeUpstream, reader: StreamReader, writer: StreamWriter) -> None:
+        self.upstream, self.reader, self.writer = upstream, reader, writer
+
+    async def serve(self) -> None:
+        first = await self.reader.readexactly(1)
+        if first == b"\5":
+            await self._socks5()
+        elif first == b"\4":
+            await self._socks4()
+        else:
+            await self._http(first + await self.reader.readuntil(b"\r\n\r\n"))
+
+    async def _judge(self, asked: Asked) -> Mode:
+        """How to treat this request. Silence and hanging up end the visit here."""
+        upstream, mode = self.upstream, self.upstream.mode
+        if asked.host:
+            upstream.asked.append(asked)
+        if mode is Mode.FLAKY:
+            mode = upstream.random.choice(FLAKES) if upstream.random.random() < 1 / 3 else Mode.GOOD
+        await upstream.delay()
+        if mode is Mode.SILENT or (mode is Mode.HOLLOW and asked.method != "CONNECT" and asked.host):
+            await self.reader.read()
+        elif mode is not Mode.HANGING_UP:
+            if upstream.login and asked.login != upstream.login:
+                return Mode.REJECTING
+            return Mode.NO_EXIT if asked.host in upstream.refuses else mode
+        raise EOFError
+
+    async def _tunnel(self, asked: Asked, accepted: bytes, rejected: bytes, refused: bytes) -> None:
+        mode, carrier = await self._judge(asked), self.upstream.carrier
+        if mode is Mode.HOLLOW:
+            self.writer.write(accepted)
+            await self.reader.read()
+        elif mode is Mode.GOOD and carrier:
+            self.writer.write(accepted)
+            await carrier(self.upstream, self.reader, self.writer)
+        elif mode is Mode.GOOD and (target := await self._dial(asked)):
+            self.writer.write(accepted)
+            try:
+                await asyncio.gather(
+                    self._forward(self.reader, target[1], True), self._forward(target[0], self.writer)
+                )
+            finally:
+                target[1].close()
+        else:
+            self.writer.write(rejected if mode is Mode.REJECTING else refused)
+
+    async def _dial(self, asked: Asked) -> tuple[StreamReader, StreamWriter] | None:
+        """Every name is taken to be this machine's, and no other address is dialled."""
+        host, exit = "127.0.0.1", self.upstream.exit
+        with suppress(ValueError):
+            if not ip_address(asked.host).is_loopback:
+                return None
+            host = asked.host
+        try:
+            return await asyncio.open_connection(host, asked.port, local_addr=(exit, 0) if exit else None)
+        except OSError:
+            return None
+
+    async def _forward(self, source: StreamReader, sink: StreamWriter, delayed: bool = False) -> None:
+        try:
+            while (data := await source.read(2**18)) and not sink.is_closing():
+                if delayed:
+                    await self.upstream.delay()
+                sink.write(data)
+                await sink.drain()
+            if sink.can_write_eof():
+                return sink.write_eof()
+        except (OSError, RuntimeError):  # uvloop raises the second for a write to a closed transport
+            pass
+        return sink.close()
+
+    async def _socks5(self) -> None:
+        read, login = self.reader.readexactly, None
+
+        async def counted() -> str:
+            return (await read((await read(1))[0])).decode()
+
+        methods = await read((await read(1))[0])
+        if self.upstream.mode is Mode.SILENT:
+            await self.reader.read()
+        self.writer.write(b"\5\2" if 2 in methods else b"\5\xff" if self.upstream.login else b"\5\0")
+        if 2 in methods:
+            await read(1)
+            login = await counted(), await counted()
+            if self.upstream.mode is Mode.REJECTING or self.upstream.login not in (None, login):
+                self.upstream.asked.append(Asked("LOGIN", "", 0, login))
+                return self.writer.write(b"\1\1")
+            self.writer.write(b"\1\0")
+        kind = (await read(4))[3]
+        host = await counted() if kind == 3 else str(ip_address(await read(4 if kind == 1 else 16)))
+        replies = (bytes([5, code, 0, 1, 0, 0, 0, 0, 0, 0]) for code in (0, 2, 4))
+        return await self._tunnel(Asked("CONNECT", host, int.from_bytes(await read(2)), login), *replies)
+
+    async def _socks4(self) -> None:
+        request = await self.reader.readexactly(7)
+        user, host = (await self.reader.readuntil(b"\0"))[:-1].decode(), str(ip_address(request[3:]))
+        if host.startswith("0.0.0."):
+            host = (await self.reader.readuntil(b"\0"))[:-1].decode()
+        replies = (bytes([0, code, 0, 0, 0, 0, 0, 0]) for code in (90, 93, 91))
+        await self._tunnel(
+            Asked("CONNECT", host, int.from_bytes(request[1:3]), (user, "") if user else None), *replies
+        )
+
+    async def _http(self, head: bytes) -> None:
+        asked = _asked(head)
+        if asked.method == "CONNECT":
+            return await self._tunnel(asked, b"HTTP/1.1 200 OK\r\n\r\n", _REJECTED, _NO_EXIT)
+        where, target, answers = None, None, None
+        try:
+            while (mode := await self._judge(asked)) is not Mode.REJECTING:
+                if mode is Mode.GOOD and where != (asked.host, asked.port) and asked.host:
+                    if target and answers:
+                        answers.cancel()
+                        target[1].close()
+                    where, target = (asked.host, asked.port), await self._dial(asked)
+                    answers = target and asyncio.create_task(self._forward(target[0], self.writer))
+                if mode is not Mode.GOOD or not target or target[1].is_closing():
+                    return self.writer.write(_NO_EXIT)
+                await self._pass_on(asked.head, target[1])
+                asked = _asked(await self.reader.readuntil(b"\r\n\r\n"))
+            return self.writer.write(_REJECTED)
+        finally:
+            if target and answers:
+                answers.cancel()
+                target[1].close()
+
+    async def _pass_on(self, head: bytes, target: StreamWriter) -> None:
+        line, *fields = head.split(b"\r\n")
+        method, url, version = line.split(b" ")
+        kept = [field for field in fields if not field.lower().startswith(b"proxy-")]
+        target.write(b"\r\n".join([b"%b /%b %b" % (method, url[7:].partition(b"/")[2], version), *kept]))
+        if _field(head, b"upgrade") or _field(head, b"transfer-encoding"):
+            await self._forward(self.reader, target)  # no later request on this connection is looked at
+        left = int(_field(head, b"content-length") or 0)
+        while left and (data := await self.reader.read(min(left, 2**18))) and not target.is_closing():
+            left -= len(data)
+            target.write(data)
+            await target.drain()
+
+
+_REJECTED = b"HTTP/1.1 407 Who are you\r\nProxy-Authenticate: Basic\r\nContent-Length: 0\r\n\r\n"
+_NO_EXIT = (
+    b"HTTP/1.1 502 No exit\r\nProxy-Status: fake; error=destination_unavailable\r\nContent-Length: 0\r\n\r\n"
+)
+
+
+def _asked(head: bytes) -> Asked:
+    method, target, _ = head.decode("latin-1").split(" ", 2)
+    url, login = urlsplit(target if "://" in target else f"//{target.strip('*')}"), None
+    if basic := _field(head, b"proxy-authorization"):
+        username, _, password = b64decode(basic.split()[1]).decode().partition(":")
+        login = username, password
+    return Asked(method, url.hostname or "", url.port or 80, login, head)
+
+
+def _field(head: bytes, name: bytes) -> bytes:
+    start = head.lower().find(b"\r\n" + name + b":")
+    return head[start + len(name) + 3 : head.index(b"\r\n", start + 2)].strip() if start >= 0 else b""

@@ -1,0 +1,115 @@
+"""The log: one line for each transition and each failed request, as text or JSON, bounded in a flood."""
+
+import json
+import logging
+import sys
+import time
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Any
+
+from gateway.config.settings import Log
+from gateway.policy import events, evidence
+from gateway.policy.failures import printable
+from gateway.policy.health import Health, State
+from gateway.policy.jobs import Job
+
+WINDOW = 10.0
+LINES_PER_WINDOW = 50  # of each kind
+
+log = logging.getLogger("rotagate")
+access_log = logging.getLogger("rotagate.access")
+
+
+_handler = logging.StreamHandler(sys.stderr)
+
+
+def install(settings: Log) -> None:
+    """Send this process's log to standard error."""
+    logging.basicConfig(handlers=[_handler], level=logging.WARNING, force=True)
+    adjust(settings)
+
+
+def adjust(settings: Log) -> None:
+    _handler.setFormatter(_Json() if settings.format == "json" else _Text())
+    log.setLevel(settings.level.upper())
+    access_log.setLevel(logging.INFO if settings.access else logging.CRITICAL)
+
+
+class EventLog:
+    def __init__(self) -> None:
+        self._window_ends = 0.0
+        self._lines: Counter[str] = Counter()
+
+    def note(self, event: events.Event) -> None:
+        match event:
+            case events.Transition(upstream, old, new) if self._may("transitions"):
+                level = logging.WARNING if new.state is State.DISABLED else logging.INFO
+                fields = {"upstream": upstream.id, "from": old.state, "to": new.state, "reason": new.reason}
+                text = f"upstream {upstream.id} ({upstream.spec.address}) {old.state} -> {_described(new)}"
+                log.log(level, "%s", text, extra={"fields": fields | {"stage": new.stage}})
+            case events.BlockChanged(site, id, block) if block and not block.lifted and self._may("blocks"):
+                wait, fields = (
+                    block.until - block.since,
+                    {"upstream": id, "site": site, "reason": block.reason},
+                )
+                text = f"upstream {id} cooling on {site} for {wait:.0f}s: {block.reason}: {block.detail}"
+                log.info("%s", text, extra={"fields": fields})
+            case events.Finished(job):
+                if access_log.isEnabledFor(logging.INFO):
+                    _log_job(access_log, logging.WARNING if job.error else logging.INFO, job)
+                elif self._may("failed requests" if job.error else "requests"):
+                    _log_job(log, logging.WARNING if job.error else logging.DEBUG, job)
+            case events.Notice(text, trouble) if self._may("notices"):
+                log.log(logging.WARNING if trouble else logging.INFO, "%s", text)
+
+    def tick(self) -> None:
+        if time.monotonic() < self._window_ends:
+            return
+        for kind, lines in self._lines.items():
+            if lines > LINES_PER_WINDOW:
+                log.warning(
+                    "%d more %s in the last %.0fs were not logged", lines - LINES_PER_WINDOW, kind, WINDOW
+                )
+        self._lines.clear()
+        self._window_ends = time.monotonic() + WINDOW
+
+    def _may(self, kind: str) -> bool:
+        self._lines[kind] += 1
+        return self._lines[kind] <= LINES_PER_WINDOW
+
+
+def _described(health: Health) -> str:
+    if health.state is State.PROBE:
+        return health.state
+    wait = f" for {health.until - health.since:.3g}s" if health.until and health.since else ""
+    cause = f"{health.reason} at {health.stage}: " if health.stage else ""
+    return f"{health.state}{wait}: {cause}{health.detail}"
+
+
+def _log_job(logger: logging.Logger, level: int, job: Job) -> None:
+    fields = evidence.describe(job)
+    outcome = job.error or f"via {fields['upstream']} in {fields['latency_ms']} ms, {job.bytes} bytes"
+    if job.error and job.attempts and (last := job.attempts[-1].failure) and last.detail not in job.error:
+        outcome += f"; last: {last.detail}"
+    text = f"request {job.id} {job.method} {fields['target']} {job.status or '-'}: {outcome}"
+    logger.log(level, "%s", text, extra={"fields": fields})
+
+
+class _Text(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        when = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        line = f"{when} {record.levelname.lower():7} {printable(record.getMessage(), 2000)}"
+        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, Any] = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line | getattr(record, "fields", {}))
