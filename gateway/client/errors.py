@@ -1,0 +1,37 @@
+"""What a call to the admin API can raise."""
+
+
+class RotagateError(Exception):
+    """Any of the errors below."""
+
+
+class Unreachable(RotagateError):
+    """Nothing answered, or what answered was not the admin API."""
+
+
+class ApiError(RotagateError):
+    """The gateway refused the call. The message is its own."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.status, self.message = status, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Unauthorized(ApiError):
+    """The admin token is missing or wrong."""
+
+
+class NotFound(ApiError):
+    """No such upstream, lease, session or request."""
+
+
+class Conflict(ApiError):
+    """No upstream is free to lease, or the one to delete was not imported."""
+
+
+def refusal(status: int, message: str) -> ApiError:
+    kind = {401: Unauthorized, 403: Unauthorized, 404: NotFound, 409: Conflict}.get(status, ApiError)
+    return kind(status, message)

@@ -1,0 +1,59 @@
+"""What the admin API answers with."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel
+
+State = Literal["eligible", "cooling", "probe", "disabled"]
+
+
+class Record(BaseModel, frozen=True):
+    """Fields that a newer gateway adds are ignored."""
+
+
+class Upstream(Record, frozen=True):
+    id: str
+    scheme: str
+    host: str
+    port: int
+    pool: str
+    tier: int
+    country: str | None
+    state: State
+    reason: str | None
+    detail: str | None
+    until: datetime | None
+    exit_ip: str | None
+    latency_ms: float | None
+    sessions: int
+    leased: bool
+
+
+class Skipped(Record, frozen=True):
+    line: int
+    reason: str
+
+
+class Imported(Record, frozen=True):
+    added: int
+    unchanged: int
+    skipped: list[Skipped]
+
+
+class Verdict(Record, frozen=True):
+    site: str
+    upstream: str | None  # the one that was blocked; None when the report came late
+    moved: bool
+
+
+class Listing(Record, frozen=True):
+    total: int
+    upstreams: list[Upstream]
+
+
+class Grant(Record, frozen=True):
+    id: str
+    upstream: str
+    proxy_url: str
+    expires_at: datetime
