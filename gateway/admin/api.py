@@ -4,13 +4,14 @@ import asyncio
 import heapq
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from urllib.parse import quote
 
 from aiohttp import web
 from yarl import URL
 
-from gateway.admin import inputs, views
+from gateway.admin import inputs, listing, views
 from gateway.admin.backend import BACKEND, Backend
 from gateway.config.errors import ConfigError
 from gateway.config.lists.reader import read_list
@@ -19,7 +20,6 @@ from gateway.policy.failures import Refused, printable
 from gateway.policy.options import country_code
 from gateway.policy.pool import Lease
 from gateway.policy.spec import Spec, authority
-from gateway.policy.upstreams import Upstream
 
 MAX_SKIPPED = 1000  # that a reply lists
 
@@ -42,26 +42,8 @@ async def traffic(request: web.Request) -> web.Response:
 @routes.get("/api/v1/upstreams")
 async def upstreams(request: web.Request) -> web.Response:
     backend, query = request.app[BACKEND], inputs.query(request, inputs.UpstreamsQuery)
-    backend.pool.ripen(backend.pool.clock())
-    found = list(backend.pool.upstreams.values())
-    if query.pool:
-        found = [u for u in found if u.spec.pool == query.pool]
-    if query.state:
-        found = [u for u in found if views.shown_health(u).state is query.state]
-    if query.q:
-        found = _matching(found, query.q.strip().lower())
-    page = [views.upstream(backend, u) for u in found[query.offset : query.end]]
-    return web.json_response({"total": len(found), "upstreams": page})
-
-
-def _matching(upstreams: Iterable[Upstream], text: str) -> list[Upstream]:
-    return [
-        u
-        for u in upstreams
-        if text
-        in f"{u.id} {u.spec.host}:{u.spec.port} {u.spec.pool} {u.health.reason or ''} {u.exit_ip or ''}"
-        or text == u.spec.country
-    ]
+    found = await listing.search(backend.pool, query)
+    return await listing.page("upstreams", query.of(found), partial(views.upstream, backend), len(found))
 
 
 @routes.get("/api/v1/upstreams/{id}")
@@ -79,10 +61,8 @@ async def upstream(request: web.Request) -> web.Response:
 
 @routes.get("/api/v1/transitions")
 async def transitions(request: web.Request) -> web.Response:
-    page = inputs.query(request, inputs.Page)
-    return web.json_response(
-        {"transitions": (await _history(request.app[BACKEND], None, page.end))[page.offset :]}
-    )
+    page = inputs.query(request, inputs.TransitionsQuery)
+    return web.json_response({"transitions": page.of(await _history(request.app[BACKEND], None, page.end))})
 
 
 async def _history(backend: Backend, id: str | None, limit: int) -> list[views.Json]:
@@ -93,25 +73,26 @@ async def _history(backend: Backend, id: str | None, limit: int) -> list[views.J
 async def bulk(request: web.Request) -> web.Response:
     backend, query = request.app[BACKEND], inputs.query(request, inputs.ImportQuery)
     try:
-        listing = await asyncio.to_thread(read_list, await request.read(), scheme=query.scheme)
+        given = await asyncio.to_thread(read_list, await request.read(), scheme=query.scheme)
     except ConfigError as error:
         raise Refused(400, str(error)) from None
 
     def identify() -> dict[str, Spec]:
-        specs, country = listing.specs, query.country
+        specs: Iterable[Spec] = given.specs
         if query.model_fields_set - {"scheme"}:
-            specs = [
-                replace(s, pool=query.pool, tier=query.tier, country=country or s.country) for s in specs
-            ]
-        by_id = {spec.id(backend.pool.salt): spec for spec in specs}
-        return {id: spec for id, spec in by_id.items() if id not in backend.pool.upstreams}
+            specs = (
+                replace(s, pool=query.pool, tier=query.tier, country=s.country or query.country)
+                for s in specs
+            )
+        pool = backend.pool
+        return {id: spec for spec in specs if (id := spec.id(pool.salt)) not in pool.upstreams}
 
     if new := await asyncio.to_thread(identify):
         await backend.store.add_imports(new)
         await backend.apply_imports()
-    skipped = [{"line": s.line, "reason": s.reason} for s in listing.skipped[:MAX_SKIPPED]]
-    counts = {"added": len(new), "unchanged": len(listing.specs) - len(new)}
-    return web.json_response(counts | {"skipped": skipped, "skipped_total": len(listing.skipped)})
+    skipped = [{"line": s.line, "reason": s.reason} for s in given.skipped[:MAX_SKIPPED]]
+    counts = {"added": len(new), "unchanged": len(given.specs) - len(new)}
+    return web.json_response(counts | {"skipped": skipped, "skipped_total": len(given.skipped)})
 
 
 @routes.post("/api/v1/upstreams/{id}/{action:disable|enable}")
@@ -145,8 +126,8 @@ async def checks(request: web.Request) -> web.Response:
 @routes.get("/api/v1/requests")
 async def requests(request: web.Request) -> web.Response:
     query = inputs.query(request, inputs.RequestsQuery)
-    jobs = islice(request.app[BACKEND].pool.tally.newest(query.failed), query.offset, query.end)
-    return web.json_response({"requests": list(map(views.request, jobs))})
+    jobs = list(request.app[BACKEND].pool.tally.newest(query.failed))
+    return await listing.page("requests", query.of(jobs), views.request, len(jobs))
 
 
 @routes.get("/api/v1/requests/{id}")
@@ -162,16 +143,22 @@ async def sites(request: web.Request) -> web.Response:
     pool, page = request.app[BACKEND].pool, inputs.query(request, inputs.Page)
     seen = [site for site in pool.sites.all() if site.requests or site.blocks]
     top = heapq.nlargest(page.end, seen, key=lambda site: (site.failures + site.blocks, site.requests))
-    return web.json_response({"total": len(seen), "sites": [views.site(pool, s) for s in top[page.offset :]]})
+    return await listing.page("sites", page.of(top), partial(views.site, pool), len(seen))
 
 
 @routes.get("/api/v1/blocks")
 async def blocks(request: web.Request) -> web.Response:
     pool, query = request.app[BACKEND].pool, inputs.query(request, inputs.BlocksQuery)
     now, pairs = pool.clock(), reversed(pool.blocks.oldest_first.items())
-    live = [(*pair, block) for pair, block in pairs if block.holds(now) and query.site in (None, pair[0])]
-    page = [views.block(pool, *entry) for entry in live[query.offset : query.end]]
-    return web.json_response({"total": len(live), "blocks": page})
+    live = [entry for entry in pairs if entry[1].holds(now) and query.site in (None, entry[0][0])]
+    return await listing.page("blocks", query.of(live), lambda e: views.block(pool, *e[0], e[1]), len(live))
+
+
+@routes.get("/api/v1/sessions")
+async def sessions(request: web.Request) -> web.Response:
+    pool, page = request.app[BACKEND].pool, inputs.query(request, inputs.Page)
+    latest = list(islice(reversed(pool.sessions.by_name.values()), page.offset, page.end))
+    return await listing.page("sessions", latest, partial(views.session, pool), len(pool.sessions.by_name))
 
 
 @routes.post("/api/v1/reports")
@@ -214,9 +201,8 @@ async def acquire(request: web.Request) -> web.Response:
 
 @routes.get("/api/v1/leases")
 async def leases(request: web.Request) -> web.Response:
-    pool = request.app[BACKEND].pool
-    live = [_lease(request, lease) for lease in pool.leases.values() if lease.until > pool.clock()]
-    return web.json_response({"total": len(live), "leases": live})
+    live, query = views.live_leases(request.app[BACKEND].pool), inputs.query(request, inputs.LeasesQuery)
+    return await listing.page("leases", query.of(live), partial(_lease, request), len(live))
 
 
 @routes.post("/api/v1/leases/{id}/renew")

@@ -30,6 +30,8 @@ async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             response.headers["WWW-Authenticate"] = 'Bearer realm="rotagate"'
     except web.HTTPError as error:
         response = web.json_response({"error": error.text}, status=error.status)
+        if "Allow" in error.headers:
+            response.headers["Allow"] = error.headers["Allow"]
     response.headers.update(HEADERS)
     return response
 

@@ -1,5 +1,6 @@
 """What API calls take, checked."""
 
+from collections.abc import Sequence
 from typing import Annotated, Self, TypeVar
 
 from aiohttp import web
@@ -16,6 +17,7 @@ MAX_JSON = 64 * 1024
 
 Text = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^\P{C}*$")]
 Ttl = Annotated[Duration, Field(le=MAX_TTL)]
+Item = TypeVar("Item")
 
 
 class Input(BaseModel):
@@ -29,6 +31,9 @@ class Page(Input):
     @property
     def end(self) -> int:
         return self.offset + min(self.limit, MAX_PAGE)
+
+    def of(self, items: Sequence[Item]) -> Sequence[Item]:
+        return items[self.offset : self.end]
 
 
 class UpstreamsQuery(Page):
@@ -45,11 +50,19 @@ class BlocksQuery(Page):
     site: str | None = None
 
 
+class LeasesQuery(Page):
+    limit: int = Field(MAX_PAGE, ge=0)
+
+
+class TransitionsQuery(Page):
+    offset: int = Field(0, ge=0, le=MAX_PAGE)
+
+
 class ImportQuery(Input):
     scheme: Scheme = "http"
     pool: PoolName = DEFAULT_POOL
     country: Country | None = None
-    tier: Count = 1
+    tier: Annotated[Count, Field(le=1000)] = 1
 
 
 class Renewal(Input):

@@ -52,7 +52,7 @@ class _Collector(Collector):
             (counter, "standbys", "Tunnels opened ahead of demand", tally.standbys),
             (counter, "standbys_used", "Standby tunnels that a client took", tally.standbys_used),
             (gauge, "sessions", "Live sessions", len(pool.sessions.by_name)),
-            (gauge, "leases", "Live leases", len(pool.leases)),
+            (gauge, "leases", "Live leases", len(views.live_leases(pool))),
             (gauge, "blocks", "Cooling pairs of upstream and site", views.live_blocks(pool)),
             (gauge, "paused_accounts", "Accounts that are paused", len(pool.paused)),
             (gauge, "local_outage", "1 while no upstream can be reached", bool(pool.network.outage)),

@@ -1,6 +1,6 @@
 """Policy's records as JSON. Times are ISO 8601 in UTC, and no view holds a password."""
 
-from collections import Counter
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from itertools import pairwise
 from math import inf
@@ -14,6 +14,7 @@ from gateway.policy.evidence import milliseconds
 from gateway.policy.health import Health, State
 from gateway.policy.jobs import Job
 from gateway.policy.pool import Lease, Pool
+from gateway.policy.sessions import Session
 from gateway.policy.sites import Site
 from gateway.policy.spending import Meter
 from gateway.policy.upstreams import Upstream
@@ -38,15 +39,21 @@ def shown_health(upstream: Upstream) -> Health:
     return Health(State.COOLING, pause.reason, pause.stage, detail, pause.since, pause.until)
 
 
+def shown_states(pool: Pool, upstreams: Iterable[Upstream]) -> list[State]:
+    """As `shown_health`, for a whole pool at a time."""
+    if not pool.paused:
+        return [u.health.state for u in upstreams]
+    cooling, disabled = State.COOLING, State.DISABLED
+    return [
+        cooling if u.account and u.account.pause and u.health.state is not disabled else u.health.state
+        for u in upstreams
+    ]
+
+
 def states(pool: Pool) -> dict[str, int]:
     pool.ripen(pool.clock())
-    healths = (shown_health(u) for u in pool.upstreams.values()) if pool.paused else None
-    counts = (
-        Counter(h.state for h in healths)
-        if healths
-        else Counter([u.health.state for u in pool.upstreams.values()])
-    )
-    return {state: counts[state] for state in State}
+    shown = shown_states(pool, pool.upstreams.values())
+    return {state: shown.count(state) for state in State}
 
 
 def upstream(backend: Backend, upstream: Upstream) -> Json:
@@ -120,6 +127,18 @@ def lease(pool: Pool, lease: Lease, proxy: str) -> Json:
         "ttl": lease.ttl,
         "proxy_url": f"http://lease-{lease.id}:{proxy}",
         "expires_at": moment(pool, lease.until),
+        "seconds_left": _left(pool, lease.until),
+    }
+
+
+def session(pool: Pool, session: Session) -> Json:
+    return {
+        "session": session.name,
+        "upstream": session.upstream,
+        "site": session.home,
+        "strict": session.strict,
+        "active": session.active,
+        "idle_seconds": 0 if session.active else round(pool.clock() - session.used_at, 1),
     }
 
 
@@ -133,6 +152,11 @@ def spending(meter: Meter) -> Json:
         "daily_limit_bytes": None if meter.limit == inf else round(meter.limit),
         "at_limit": meter.spent,
     }
+
+
+def live_leases(pool: Pool) -> list[Lease]:
+    now = pool.clock()
+    return [lease for lease in pool.leases.values() if lease.until > now]
 
 
 def live_blocks(pool: Pool) -> int:
@@ -167,7 +191,7 @@ def status(backend: Backend) -> Json:
         "failures": {kind: count for kind, count in tally.failures.most_common() if count},
         "open": backend.gauges(),
         "sessions": len(pool.sessions.by_name),
-        "leases": len(pool.leases),
+        "leases": len(live_leases(pool)),
         "blocks": live_blocks(pool),
         "paused_accounts": len(pool.paused),
         "pools": [spending(meter) for meter in pool.meters.values()],

@@ -22,7 +22,9 @@ CHECK_TIME = 8.0  # for the whole transaction
 AT_ONCE = 1000
 MAX_GAP = 0.02  # between the starts of scheduled checks
 MAX_ECHO = 64 * 1024
-ROOM_WAIT = 30.0
+MAX_CANDIDATES = 500  # words of an echo that are tried as an address
+ROOM_WAIT = 30.0  # for an upstream that traffic keeps at its connection limit
+ROOM_POLL = 0.1
 
 _ADDRESS = re.compile(r"[0-9A-Fa-f:.]{3,45}")
 _LABELLED = re.compile(
@@ -34,9 +36,9 @@ OnResult = Callable[[Upstream, Failure | None], None]
 
 def exit_ip_in(text: str) -> str | None:
     """From plain text or JSON: the address that is labelled as the caller's, or else the first."""
-    for candidate in [*_LABELLED.findall(text), *_ADDRESS.findall(text)]:
+    for candidate in [*_LABELLED.findall(text), *_ADDRESS.findall(text)][:MAX_CANDIDATES]:
         with suppress(ValueError):
-            if "%" not in candidate and not (address := ip_address(candidate)).is_unspecified:
+            if "%" not in candidate and not (address := ip_address(candidate.rstrip("."))).is_unspecified:
                 return str(address)
     return None
 
@@ -44,7 +46,7 @@ def exit_ip_in(text: str) -> str | None:
 class Checker:
     def __init__(self, pool: Pool, dialer: Dialer, descriptors: int) -> None:
         self._pool, self._dialer = pool, dialer
-        self._at_once = min(AT_ONCE, descriptors // 2)
+        self._at_once = max(1, min(AT_ONCE, descriptors // 2))
         self._requested = asyncio.Event()
 
     def request(self) -> None:
@@ -53,13 +55,14 @@ class Checker:
         self._requested.set()
 
     async def keep_schedule(self, is_our_turn: Callable[[], bool]) -> None:
-        pool, last = self._pool, None
+        """A round is due at the start, after each interval, and when the URL changes."""
+        pool, last, last_url = self._pool, 0.0, None
         while True:
             health, on_request = pool.rules.health, self._requested.is_set()
-            due = last is None or time.monotonic() >= last + health.interval
+            self._requested.clear()
+            due = health.url != last_url or time.monotonic() >= last + health.interval
             if health.url and pool.upstreams and (on_request or (due and is_our_turn())):
-                self._requested.clear()
-                last, upstreams = time.monotonic(), list(pool.upstreams.values())
+                last, last_url, upstreams = time.monotonic(), health.url, list(pool.upstreams.values())
                 gap = 0 if on_request else min(MAX_GAP, health.interval / 2 / len(upstreams))
                 wanted = partial(surveys.is_checkable, pool, on_request=on_request)
                 await self.check(health.url, upstreams, wanted, gap)
@@ -75,17 +78,15 @@ class Checker:
         on_result: OnResult | None = None,
         seconds: float = CHECK_TIME,
     ) -> None:
+        """One round. `wanted` is asked again just before each check starts."""
         pool, (target, request) = self._pool, own_request(url)
         round, free = surveys.Round(pool), asyncio.Semaphore(self._at_once)
+        asking = Job.errand(pool, *target, seconds)  # only about room: each check's time starts with it
 
         async def check_one(upstream: Upstream) -> None:
             try:
-                job = Job.errand(pool, *target, seconds)
-                give_up = job.began + ROOM_WAIT
-                while not slots.has_room(job, upstream, job.began) and job.began < give_up:
-                    await asyncio.sleep(0.05)
+                if await _has_room(asking, upstream, wanted):
                     job = Job.errand(pool, *target, seconds)
-                if job.began < give_up and wanted(upstream):
                     attempt = slots.begin(job, upstream, job.began)
                     failure, exit_ip = await self._fetch(job, attempt, request)
                     round.record(job, attempt, failure, exit_ip)
@@ -127,3 +128,15 @@ class Checker:
         if status >= 300:
             return Failure(Kind.TARGET_HTTP_ERROR, Stage.RESPONSE, f"status {status}", status), None
         return None, exit_ip_in(echo.decode("latin-1"))
+
+
+async def _has_room(job: Job, upstream: Upstream, wanted: Callable[[Upstream], bool]) -> bool:
+    """Waits for its turn. An account in doubt is asked a few endpoints at a time, however long that takes."""
+    give_up = time.monotonic() + ROOM_WAIT
+    while wanted(upstream):
+        if slots.has_room(job, upstream, now := time.monotonic()):
+            return True
+        if upstream.active and now > give_up:
+            break
+        await asyncio.sleep(ROOM_POLL)
+    return False

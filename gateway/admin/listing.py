@@ -1,0 +1,67 @@
+"""Searching and paging a pool of any size, a slice at a time, so that traffic gets its turn in between."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TypeVar
+
+from aiohttp import web
+
+from gateway.admin import inputs, views
+from gateway.policy.pool import Pool
+from gateway.policy.upstreams import Upstream
+
+SEARCHED, WRITTEN = 10_000, 250  # at a time: each is a few milliseconds' work
+
+Item = TypeVar("Item")
+
+
+async def search(pool: Pool, query: inputs.UpstreamsQuery) -> list[Upstream]:
+    pool.ripen(pool.clock())
+    everything, text = list(pool.upstreams.values()), (query.q or "").strip().lower()
+    if not (query.pool or query.state or text):
+        return everything
+    found: list[Upstream] = []
+    async for some in _slices(everything, SEARCHED):
+        if query.pool:
+            some = [u for u in some if u.spec.pool == query.pool]
+        if query.state:
+            state = query.state
+            some = [u for u, its in zip(some, views.shown_states(pool, some), strict=True) if its is state]
+        found += _matching(pool, some, text) if text else some
+    return found
+
+
+def _matching(pool: Pool, upstreams: Sequence[Upstream], text: str) -> list[Upstream]:
+    """Never by credentials, or a password could be found a letter at a time."""
+    pools = {name for name in pool.meters if text in name.lower()}
+    host, colon, port = text.replace("[", "").replace("]", "").rpartition(":")
+    is_port = port.isdigit()  # writing out every port is the dearest part
+    return [
+        u
+        for u in upstreams
+        if text in (spec := u.spec).host
+        or text in u.id
+        or (is_port and spec.host.endswith(host) and str(spec.port).startswith(port))
+        or (colon and not port and spec.host.endswith(host))
+        or text == spec.country
+        or text == spec.scheme
+        or spec.pool in pools
+        or (u.exit_ip and text in u.exit_ip)
+        or ((reason := (views.shown_health(u) if pool.paused else u.health).reason) and text in reason)
+    ]
+
+
+async def page(
+    name: str, items: Sequence[Item], view: Callable[[Item], views.Json], total: int
+) -> web.Response:
+    """`{"total": total, name: [view(item), ...]}`."""
+    parts = [json.dumps(list(map(view, some)))[1:-1] async for some in _slices(items, WRITTEN)]
+    return web.json_response(text=f'{{"total": {total}, "{name}": [{", ".join(parts)}]}}')
+
+
+async def _slices(items: Sequence[Item], size: int) -> AsyncIterator[Sequence[Item]]:
+    for start in range(0, len(items), size):
+        if start:
+            await asyncio.sleep(0)
+        yield items[start : start + size]
