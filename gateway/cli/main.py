@@ -5,9 +5,14 @@ from typing import Annotated
 
 import typer
 
+from gateway.cli.check import check
+from gateway.cli.copy_state import copy_state
 from gateway.cli.demo import demo
+from gateway.cli.explain import explain
+from gateway.cli.manage import import_list, switch
 from gateway.cli.parse import parse
 from gateway.cli.serve import serve
+from gateway.cli.status import status
 from gateway.config.errors import ConfigError
 from gateway.policy.failures import Refused
 
@@ -17,8 +22,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they show local variables, and so passwords
 )
-for command in (serve, demo, parse):
+for command in (serve, demo, parse, check, copy_state):
     app.command()(command)
+
+_RUNNING = "Commands for a running gateway"
+app.command(rich_help_panel=_RUNNING)(status)
+app.command(rich_help_panel=_RUNNING)(explain)
+app.command("import", rich_help_panel=_RUNNING)(import_list)
+app.command("enable", help="Put a disabled or cooling upstream back to work.", rich_help_panel=_RUNNING)(
+    switch
+)
+app.command("disable", help="Stop using an upstream until it is enabled.", rich_help_panel=_RUNNING)(switch)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,0 +1,63 @@
+"""`rotagate explain`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from gateway.cli import remote
+from gateway.cli.remote import Json, Remote
+
+
+def explain(
+    id: Annotated[str, typer.Argument(metavar="REQUEST_ID", help="From a reply's Rotagate-Request header.")],
+    as_json: remote.JsonOption = False,
+    admin: remote.AdminOption = None,
+    config: remote.ConfigOption = None,
+    listen: remote.ListenOption = None,
+    token: remote.TokenOption = None,
+) -> None:
+    """Show what became of a recent request, attempt by attempt."""
+    request = Remote.find(admin, config, listen, token).get("requests", id)
+    if as_json:
+        print(json.dumps(request))
+    else:
+        _show(request)
+
+
+def _show(request: Json) -> None:
+    from rich.filesize import decimal
+
+    from gateway.cli import show
+
+    def outcome(attempt: Json) -> object:
+        if attempt["failure"]:
+            return show.text(attempt["failure"], "red")
+        return show.text("carried", "green") if attempt["upstream"] == request["upstream"] else "unfinished"
+
+    show.facts(
+        [
+            ("Request", f"{request['id']}, at {request['at']}{', still open' * request['open']}"),
+            ("Target", f"{request['method']} {request['target']}"),
+            ("Session", request["session"]),
+            ("Status", request["status"]),
+            ("Error", request["error"] and show.text(request["error"], "red")),
+            ("Upstream", request["upstream"]),
+            ("Latency", show.milliseconds(request["latency_ms"])),
+            ("Carried", decimal(request["bytes"]) if request["bytes"] else None),
+        ]
+    )
+    show.table(
+        ("Upstream", "Address", "Stage", "Outcome", ">Took", "Detail"),
+        [
+            (
+                attempt["upstream"],
+                attempt["address"] + " (hedge)" * attempt["hedge"],
+                attempt["stage"],
+                outcome(attempt),
+                show.milliseconds(attempt["elapsed_ms"]),
+                attempt["detail"],
+            )
+            for attempt in request["attempts"]
+        ],
+    )

@@ -1,0 +1,133 @@
+"""The work of `rotagate check`: one round of health checks over a pool of its own, and the report of it."""
+
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from random import Random
+from statistics import median
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from gateway.cli import show
+from gateway.config.errors import ConfigError
+from gateway.config.files import name_of
+from gateway.config.lists.reader import read_file
+from gateway.policy import roster
+from gateway.policy.evidence import milliseconds
+from gateway.policy.failures import Blame, Failure
+from gateway.policy.pool import Pool
+from gateway.policy.rules import Budget, Rules
+from gateway.policy.spec import Spec, authority
+from gateway.policy.upstreams import Upstream
+from gateway.proxy.checks import Checker
+from gateway.proxy.requests import own_request
+from gateway.upstream.dialer import Dialer
+
+SHOWN = 20  # working upstreams, and skipped lines of each list
+
+
+@dataclass
+class Results:
+    working: list[Upstream] = field(default_factory=list)  # quickest first
+    failed: list[tuple[Upstream, Failure]] = field(default_factory=list)
+    skipped: list[Upstream] = field(default_factory=list)  # their account was paused before their turn
+
+
+async def read(lists: Sequence[Path], scheme: str, config: Path | None) -> tuple[list[Spec], str | None]:
+    """The upstreams, and the configuration's `health.url`. As in `serve`, lists replace its upstreams."""
+    specs, url = [], None
+    for path in lists:
+        listing = read_file(path, scheme)
+        specs += listing.specs
+        sys.stderr.writelines(f"{name_of(path)}: skipped {line}\n" for line in listing.skipped[:SHOWN])
+        if (more := len(listing.skipped) - SHOWN) > 0:
+            print(f"{name_of(path)}: skipped {more:,} more; `rotagate parse` shows them all", file=sys.stderr)
+    if config:
+        from gateway.config.settings import load_settings
+        from gateway.config.sources import Sources
+
+        sources = Sources(partial(load_settings, config, lists), config)
+        specs, url = specs or await sources.read(), sources.settings.rules.health.url
+    if not specs:
+        raise ConfigError(f"{config}: there are no upstreams to check")
+    return specs, url
+
+
+async def run(specs: Sequence[Spec], url: str, seconds: float, descriptors: int) -> Results:
+    rules = Rules(budget=Budget(deadline=seconds, connect=seconds, response=seconds, stall=seconds))
+    pool = Pool(rules, time.monotonic, time.time, Random())
+    list(roster.reconcile(pool, rules, specs))
+    checker, results = Checker(pool, Dialer(), descriptors), Results()
+    unchecked = dict(pool.upstreams)
+    console = Console(stderr=True)
+    columns = (
+        "Checking",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("{task.description}"),
+        TimeElapsedColumn(),
+    )
+    progress = Progress(*columns, console=console, refresh_per_second=4)
+    bar = progress.add_task("", total=len(unchecked))
+
+    def note(upstream: Upstream, failure: Failure | None) -> None:
+        del unchecked[upstream.id]
+        if failure:
+            results.failed.append((upstream, failure))
+        else:
+            results.working.append(upstream)
+        progress.update(bar, advance=1, description=f"{len(results.working):,} working")
+
+    def wanted(upstream: Upstream) -> bool:
+        return not (upstream.account and upstream.account.pause)
+
+    own_request(url)  # refuses a bad URL before the bar appears
+    with progress:
+        while due := list(filter(wanted, unchecked.values())):  # again if a late success lifted a pause
+            await checker.check(url, due, wanted, on_result=note, seconds=seconds)
+    results.working.sort(key=lambda upstream: upstream.latency or 0)
+    results.skipped += unchecked.values()
+    return results
+
+
+def report(results: Results, url: str) -> None:
+    working, total = results.working, len(results.working) + len(results.failed) + len(results.skipped)
+    show.line(f"{len(working):,} of {show.counted(total, 'upstream')} working.", "bold")
+    if working:
+        usual = show.milliseconds(milliseconds(median(upstream.latency or 0 for upstream in working)))
+        exits = {upstream.exit_ip for upstream in working} - {None}
+        show.line(f"Median latency {usual}, {show.counted(len(exits), 'distinct exit IP')}.")
+    rows = [(u.spec.address, u.exit_ip, show.milliseconds(milliseconds(u.latency))) for u in working[:SHOWN]]
+    show.table(("Working", "Exit IP", ">Latency"), rows, len(working))
+    show.table(("Failure", ">Count", "For example"), _failure_rows(results))
+    if not working and any(
+        failure.blame not in (Blame.UPSTREAM, Blame.ACCOUNT) for _, failure in results.failed
+    ):
+        show.line()
+        show.line(
+            f"{_site_of(url)} failed through every upstream, so the URL may be at fault: try another --url."
+        )
+
+
+def _failure_rows(results: Results) -> list[tuple[object, ...]]:
+    by_kind: dict[str, list[tuple[Upstream, str]]] = defaultdict(list)
+    for upstream, failure in results.failed:
+        by_kind[failure.kind].append((upstream, failure.detail))
+    for upstream in results.skipped:
+        by_kind["skipped"].append(
+            (upstream, "its account was paused after several rejections, to avoid a lockout")
+        )
+    return [
+        (show.text(kind, "red"), f"{len(cases):,}", f"{cases[0][0].spec.address}: {cases[0][1]}")
+        for kind, cases in sorted(by_kind.items(), key=lambda entry: -len(entry[1]))
+    ]
+
+
+def _site_of(url: str) -> str:
+    """Any other part of the URL may hold a key."""
+    return authority(*own_request(url)[0])
