@@ -1,6 +1,6 @@
 """Copying one state into another, whole."""
 
-from gateway.store.database import Database, StateError
+from gateway.store.database import Database, StateError, marks
 
 TABLES = ("facts", "pins", "leases", "transitions", "usage")
 
@@ -20,7 +20,7 @@ async def copy_state(source: Database, target: Database) -> dict[str, int]:
                 raise StateError(f"{target.name} is already in use: copy into an empty database")
         for table, rows in tables.items():
             if rows:
-                await writing.run_many(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+                await writing.run_many(f"INSERT INTO {table} VALUES ({marks(rows[0])})", rows)
             copied[table] = len(rows)
         await writing.run("UPDATE rotagate SET salt = ?, stamp = ?", salt, stamp)
     return copied

@@ -8,8 +8,8 @@ import asyncio
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from itertools import islice
 from typing import Any
 
@@ -44,7 +44,7 @@ MIGRATIONS = (
         """CREATE TABLE usage (
             day INTEGER NOT NULL, pool TEXT NOT NULL, writer TEXT NOT NULL, bytes BIGINT NOT NULL,
             PRIMARY KEY (day, pool, writer))""",
-        "CREATE TABLE gateways (id TEXT PRIMARY KEY, seen DOUBLE PRECISION NOT NULL)",
+        "CREATE TABLE gateways (id TEXT PRIMARY KEY, joined BIGINT NOT NULL, seen DOUBLE PRECISION NOT NULL)",
     ),
 )
 
@@ -56,19 +56,23 @@ class StateError(Refused):
         super().__init__(503, message, retry_after=1)
 
 
+def marks(values: Sequence[object]) -> str:
+    return ", ".join("?" * len(values))
+
+
 class Transaction(ABC):
     def __init__(self, now: float) -> None:
         self.now = now
-        self._offset = now - time.monotonic()
+        self.offset = now - time.monotonic()
         self._stamp: int | None = None
 
     def stored(self, moment: float) -> float:
         """A monotonic time, as UTC."""
-        return moment + self._offset
+        return moment + self.offset
 
     def loaded(self, utc: float, most: float) -> float:
         """A stored time on the monotonic clock, at `most` seconds from now."""
-        return min(utc, self.now + most) - self._offset
+        return min(utc, self.now + most) - self.offset
 
     @abstractmethod
     async def run(self, sql: str, *parameters: object) -> list[Row]: ...
@@ -83,6 +87,7 @@ class Transaction(ABC):
             await asyncio.sleep(0)
 
     async def stamp(self) -> int:
+        """Keeps every other gateway from taking one until the commit."""
         if self._stamp is None:
             [(stamp,)] = await self.run("UPDATE rotagate SET stamp = stamp + 1 RETURNING stamp")
             self._stamp = int(stamp)
@@ -95,12 +100,45 @@ class Database(ABC):
     skip_locked: str  # what ends a SELECT that claims a row
     list_tables: str
 
-    @abstractmethod
-    def transaction(self, *, write: bool = True) -> AbstractAsyncContextManager[Transaction]:
+    def __init__(self) -> None:
+        self.fault: str | None = None  # the latest failure, until whoever has seen it mended clears it
+        self._failures = 0
+        self._turn = asyncio.Lock()
+        self._closed = False
+        self._offset = 0.0
+
+    def utc(self) -> float:
+        """The database's clock, going by the last transaction."""
+        return time.monotonic() + self._offset
+
+    @asynccontextmanager
+    async def transaction(self, *, write: bool = True) -> AsyncIterator[Transaction]:
         """One at a time. Raises `StateError`, having rolled back."""
+        failures = self._failures
+        async with self._turn:
+            if self._closed:
+                raise StateError("the gateway is stopping")
+            if self.fault and self._failures > failures:  # or all who wait would time out one by one
+                raise StateError(self.fault)
+            try:
+                async with self._transaction(write) as tx:
+                    self._offset = tx.offset
+                    yield tx
+            except StateError as error:
+                self.fault = str(error)
+                self._failures += 1
+                raise
+
+    async def close(self) -> None:
+        async with self._turn:
+            self._closed = True
+            await self._disconnect()
 
     @abstractmethod
-    async def close(self) -> None: ...
+    def _transaction(self, write: bool) -> AbstractAsyncContextManager[Transaction]: ...
+
+    @abstractmethod
+    async def _disconnect(self) -> None: ...
 
     async def connect(self) -> None:  # noqa: B027
         """Whatever must come before the first transaction."""
@@ -136,6 +174,8 @@ class Database(ABC):
         if "rotagate" not in tables or not (rows := await tx.run("SELECT version, salt FROM rotagate")):
             raise StateError(f"{self.name} is some other program's database: choose another `state`")
         version, salt = rows[0]
+        if not isinstance(version, int) or version < 1 or not isinstance(salt, str):
+            raise StateError(f"{self.name} is corrupt (its format cannot be read). It has not been changed")
         if version > len(MIGRATIONS):
             formats = f"format {version}; this one reads up to {len(MIGRATIONS)}"
             raise StateError(f"{self.name} was written by a newer Rotagate ({formats}): upgrade to use it")

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from gateway.policy import health, roster
 from gateway.policy.accounts import Pause
 from gateway.policy.blocks import Block
+from gateway.policy.events import Evict
 from gateway.policy.health import UNTOUCHED, Health, State
+from gateway.policy.jobs import Job
 from gateway.policy.pool import Memory, Pool
 from gateway.policy.spec import Spec
 from gateway.policy.upstreams import Record
@@ -19,6 +21,8 @@ from gateway.store.database import Transaction
 
 HEALTH, HOLD, RECORD, BLOCK, PAUSE, IMPORT = "health", "hold", "record", "block", "pause", "import"
 WEEK = roster.KEEP_ABSENT
+REPORTED = "reported by a client"
+_SPEC_FIELDS = [(field.name, field.default) for field in fields(Spec)]
 
 Body = dict[str, Any] | None
 Key = tuple[str, str]  # kind and key
@@ -53,7 +57,8 @@ def load(pool: Pool, tx: Transaction, kind: str, key: str, body: Body) -> None:
 
 
 def spec_body(spec: Spec) -> Body:
-    return {field.name: getattr(spec, field.name) for field in fields(Spec)}
+    """Without what is at its default, since there may be a great many."""
+    return {name: value for name, default in _SPEC_FIELDS if (value := getattr(spec, name)) != default}
 
 
 def _loaded(tx: Transaction, body: dict[str, Any], most: float) -> dict[str, Any]:
@@ -140,7 +145,16 @@ def _dump_block(pool: Pool, tx: Transaction, key: str) -> Body:
 def _load_block(pool: Pool, tx: Transaction, key: str, body: Body) -> None:
     id, _, site = key.partition(" ")
     most = max(pool.rules.cooldown.site_max, pool.rules.cooldown.max)
-    pool.blocks.put(site, id, Block(**_loaded(tx, body, most)) if body else None)
+    block = Block(**_loaded(tx, body, most)) if body else None
+    pool.blocks.put(site, id, block)
+    upstream = pool.upstreams.get(id)
+
+    def on_pair(job: Job) -> bool:
+        through = job.carrier is not None and job.carrier.upstream is upstream
+        return through and job.site.name == site and job.session is None
+
+    if upstream and upstream.active and block and block.detail == REPORTED and block.holds(pool.clock()):
+        pool.emit(Evict(on_pair))  # as the gateway that took the report has done
 
 
 def _dump_pause(pool: Pool, tx: Transaction, key: str) -> Body:

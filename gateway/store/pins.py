@@ -1,11 +1,12 @@
 """The `pins` table: which upstream each session keeps. Where gateways disagree, the highest turn wins."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from gateway.policy.events import Evict
 from gateway.policy.pool import Pool
 from gateway.policy.sessions import SAVE_EVERY, SESSION_LIFE, Session
-from gateway.store.database import Row, Transaction
+from gateway.store import leases
+from gateway.store.database import Row, Transaction, marks
 
 COLUMNS = "name, upstream, exit, turn, home, strict, expires"
 
@@ -24,13 +25,17 @@ async def write(tx: Transaction, sessions: Iterable[Session]) -> None:
     )
 
 
-async def claim(tx: Transaction, session: Session) -> None:
-    """Offer the session's pin. Catching up then shows which pin stands, or that the upstream is leased."""
-    await tx.stamp()  # no lease can be granted from here to the commit
-    if not await tx.run("SELECT 1 FROM leases WHERE upstream = ? AND expires > ?", session.upstream, tx.now):
-        await write(tx, [session])
-    # Have the standing pin read again, in case this gateway has seen it once and since forgotten it.
-    await tx.run("UPDATE pins SET stamp = ? WHERE name = ?", await tx.stamp(), session.name)
+async def claim(tx: Transaction, sessions: Collection[Session]) -> None:
+    """Offer these sessions' pins. Catching up then shows which pins stand, or that an upstream is leased."""
+    stamp = await tx.stamp()  # no lease can be granted from here to the commit
+    asked = {session.upstream for session in sessions}
+    free = asked - await leases.held_among(tx, list(filter(None, asked)))
+    await write(tx, (session for session in sessions if session.upstream in free))
+    # Have a standing pin read again, in case this gateway has seen it once and since forgotten it.
+    names = [session.name for session in sessions]
+    await tx.run(
+        f"UPDATE pins SET stamp = ? WHERE stamp < ? AND name IN ({marks(names)})", stamp, stamp, *names
+    )
 
 
 def load(pool: Pool, tx: Transaction, row: Row) -> None:

@@ -1,6 +1,5 @@
 """State in a SQLite file, which one process owns."""
 
-import asyncio
 import sqlite3
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -13,6 +12,7 @@ from filelock import FileLock, Timeout
 from gateway.store.database import Database, Row, StateError, Transaction
 
 CLOCK_JUMP = 5.0
+PAGE = 512  # every SQLite page size is a multiple of it
 _DAMAGED = "It has not been changed: restore it from a copy, or move it away to start afresh"
 
 
@@ -22,10 +22,12 @@ class SQLite(Database):
     list_tables = "SELECT name FROM sqlite_master WHERE type = 'table'"
 
     def __init__(self, path: Path) -> None:
-        self.name, self._path = str(path), path
-        self._owner = FileLock(f"{path.resolve()}.lock", timeout=0, mode=0o600)
-        self._turn = asyncio.Lock()
+        super().__init__()
+        self.name, self._path = str(path), path.resolve()
+        self._log, self._index = Path(f"{self._path}-wal"), Path(f"{self._path}-shm")
+        self._owner = FileLock(f"{self._path}.lock", timeout=0, mode=0o600)
         self._connection: aiosqlite.Connection | None = None
+        self._only_looking = False
         self._epoch = time.time() - time.monotonic()  # so that its clock never jumps under a lease
 
     async def connect(self) -> None:
@@ -34,43 +36,26 @@ class SQLite(Database):
             self._owner.acquire()
             if not self._path.exists():
                 self._path.touch(mode=0o600)
-            connection = await self._connected()
-            [(verdict,)] = await connection.execute_fetchall("PRAGMA quick_check(1)")
+            # Closing a connection that may write would fold a crash's log into a file that we then refuse.
+            self._only_looking = self._log.exists()
+            damage = await self._damage()
         except Timeout:
             raise StateError(
                 f"{self.name} is in use by another Rotagate: give each its own `state`"
             ) from None
         except (OSError, sqlite3.OperationalError) as error:
             raise StateError(f"cannot open the state file {self.name}: {error}") from None
-        except sqlite3.Error as error:
-            verdict = str(error)
-        if verdict != "ok":
-            raise StateError(
-                f"the state file {self.name} is corrupt ({' '.join(verdict.split())}). {_DAMAGED}"
-            )
+        except (sqlite3.Error, UnicodeError) as error:
+            damage = str(error)
+        if damage:
+            raise StateError(f"the state file {self.name} is corrupt ({damage}). {_DAMAGED}")
 
     async def open(self) -> bytes:
         salt = await super().open()
-        with suppress(OSError, sqlite3.OperationalError):  # read-only or locked: the first write will say so
-            self._path.chmod(self._path.stat().st_mode & 0o600)
+        self._restrict()
+        with suppress(sqlite3.OperationalError):  # read-only or locked: the first write will say so
             await (await self._connected()).execute_fetchall("PRAGMA journal_mode = WAL")
         return salt
-
-    @asynccontextmanager
-    async def transaction(self, *, write: bool = True) -> AsyncIterator[Transaction]:
-        async with self._turn:
-            try:
-                connection = await self._connected()
-                try:
-                    await connection.execute_fetchall("BEGIN IMMEDIATE" if write else "BEGIN")
-                    yield _Transaction(connection, self._epoch + time.monotonic())
-                    await connection.commit()
-                except BaseException:
-                    await connection.rollback()
-                    raise
-            except sqlite3.Error as error:
-                await self._disconnect()  # a file that was read-only when opened stays so until reopened
-                raise StateError(f"cannot use the state file {self.name}: {error}") from None
 
     async def correct_clock(self) -> bool:
         jump = time.time() - time.monotonic() - self._epoch
@@ -79,16 +64,52 @@ class SQLite(Database):
         async with self.transaction() as tx:
             for table in ("facts", "pins", "leases"):
                 await tx.run(f"UPDATE {table} SET expires = expires + ?", jump)
+            if jump < 0:  # history must stay in order
+                await tx.run("UPDATE transitions SET at = at + ?", jump)
         self._epoch += jump
         return True
 
     async def close(self) -> None:
-        await self._disconnect()
+        await super().close()
         self._owner.release()
+
+    @asynccontextmanager
+    async def _transaction(self, write: bool) -> AsyncIterator[Transaction]:
+        if write and self._only_looking:
+            self._only_looking = False
+            await self._disconnect()
+        try:
+            connection = await self._connected()
+            try:
+                await connection.execute_fetchall("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield _Transaction(connection, self._epoch + time.monotonic())
+                await connection.commit()
+            except BaseException:
+                await connection.rollback()
+                raise
+        except sqlite3.Error as error:
+            await self._disconnect()  # a file that was read-only when opened stays so until reopened
+            self._restrict()
+            raise StateError(f"cannot use the state file {self.name}: {error}") from None
+
+    async def _damage(self) -> str | None:
+        # SQLite itself takes a file of one byte for a new one, and pads a last page that was cut.
+        if not self._only_looking and self._path.is_file() and self._path.stat().st_size % PAGE:
+            return "it is cut short, or is not a database"
+        [(verdict,)] = await (await self._connected()).execute_fetchall("PRAGMA quick_check(1)")
+        return None if verdict == "ok" else " ".join(verdict.split())
+
+    def _restrict(self) -> None:
+        """Only the owner may read any of it. The side files follow the main one, also back from read-only."""
+        for path in (self._path, self._log, self._index):
+            with suppress(OSError):
+                path.chmod(self._path.stat().st_mode & 0o600)
 
     async def _connected(self) -> aiosqlite.Connection:
         if self._connection is None:
-            self._connection = await aiosqlite.connect(self._path, isolation_level=None, timeout=1)
+            uri = f"{self._path.as_uri()}?mode={'ro' if self._only_looking else 'rw'}"
+            self._connection = await aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=1)
+            await self._connection.execute_fetchall("PRAGMA secure_delete = ON")  # for imported passwords
         return self._connection
 
     async def _disconnect(self) -> None:

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,19 @@ from gateway.policy.failures import Refused
 from gateway.policy.pool import Pool
 from gateway.policy.sessions import Session
 from gateway.policy.spec import Spec
+from gateway.policy.spending import DAY
 from gateway.policy.upstreams import Upstream
 from gateway.store import facts, leases, pins
 from gateway.store.database import Database, Row, StateError, Transaction
-from gateway.store.journal import MAX_TRANSITIONS, Journal
+from gateway.store.grouped import Grouped
+from gateway.store.journal import AT_ONCE, Journal
+from gateway.store.presence import Presence
+from gateway.store.pruning import prune
 from gateway.store.sqlite import SQLite
 
 BEAT = 0.5  # between writes, and between looks at what others wrote
 COUNTERS_EVERY, PRESENCE_EVERY, PRUNE_EVERY = 10, 4, 120  # beats
-ABSENT_AFTER = 7.0  # a gateway not heard from for this long has gone
 CLAIM_TIME = 5.0  # a new session waits this long for a database that is down
-HISTORY_DAYS = 30
 
 log = logging.getLogger("rotagate.state")
 
@@ -44,64 +46,82 @@ def database_at(location: Path | str) -> Database:
 class Store:
     def __init__(self, database: Database, pool: Pool) -> None:
         self._database, self._pool = database, pool
-        self._id = f"{time.time_ns():x}{secrets.token_hex(4)}"  # the lowest is the oldest, and leads
-        self._journal = Journal(database, pool, self._id)
+        self._id = secrets.token_hex(6)
+        self._presence = Presence(database, pool, self._id)
+        self._journal = Journal(database, pool, self._id, lambda: self.leads)
         self._seen = -1  # the last stamp that was read
-        self.leases = leases.Leases(database, pool)
+        self._unclaimed: set[Session] = set()
+        self._flush = Grouped(self._journal.flush)
+        self._catch_up = Grouped(self._read_news)
+        self._claim = Grouped(self._claim_pins)
+        self.leases = leases.Leases(database, pool, self.catch_up)
         self.imports: dict[str, Spec] = {}
-        self.imports_changed = asyncio.Event()  # by another gateway
-        self.leads = not database.shared  # whether this gateway runs the scheduled checks
-        self.fault: str | None = None
+        self.imports_changed = asyncio.Event()  # other than by a call that has returned
+
+    @property
+    def leads(self) -> bool:
+        """Whether this gateway runs the scheduled checks."""
+        return not self._database.shared or self._presence.leads
+
+    @property
+    def fault(self) -> str | None:
+        return self._database.fault
 
     async def open(self) -> None:
-        pool = self._pool
-        pool.salt, pool.shared = await self._database.open(), self._database.shared
+        pool, database = self._pool, self._database
+        pool.salt, pool.shared = await database.open(), database.shared
+        if pool.shared:  # so that all show the same times, and start the day together
+            pool.utc, pool.day = database.utc, int(database.utc() // DAY)
         try:
-            async with self._database.transaction(write=False) as tx:
+            async with database.transaction(write=False) as tx:
                 await self._read(tx)
                 await self._journal.read_usage(tx)
         except (ValueError, TypeError, KeyError) as error:
             why = f"a stored value cannot be read: {type(error).__name__}"
-            raise StateError(f"{self._database.name} is corrupt ({why}). It has not been changed") from None
+            raise StateError(f"{database.name} is corrupt ({why}). It has not been changed") from None
         self.imports_changed.clear()
         if pool.shared:
-            await self._show_presence()
+            await self._presence.show()
 
     async def run(self) -> None:
+        told = False
         for beat in count(1):
             await asyncio.sleep(BEAT)
-            try:
-                wrote = await self._beat(beat)
-            except StateError as error:
-                if not self.fault:
-                    log.warning("%s; traffic goes on from memory", error)
-                self.fault = str(error)
-            else:
-                if self.fault and wrote:
+            if self.fault and not told:
+                log.warning("%s; traffic goes on from memory", self.fault)
+                told = True
+            with suppress(StateError):  # it shows in `fault`
+                await (self._mend() if told else self._beat(beat))
+                if told:
                     log.info("the state is being written again")
-                    self.fault = None
+                    told = False
 
     async def close(self) -> None:
         try:
-            self._journal.note_records(most=None)
-            await self._journal.flush(counters=True)
+            self._journal.note_counters(every_one=True)
+            await self._flush()
             if self._pool.shared:
-                async with self._database.transaction() as tx:
-                    await tx.run("DELETE FROM gateways WHERE id = ?", self._id)
+                await self._presence.leave()
         except StateError as error:
             log.warning("the latest changes are not saved: %s", error)
 
     # What the API acknowledges is committed first.
 
     async def flush(self) -> None:
-        await self._journal.flush()
+        await self._flush()
 
     async def add_imports(self, specs: dict[str, Spec]) -> None:
-        async with self._database.transaction() as tx:
-            await facts.write(
-                tx, self._id, ((facts.IMPORT, id, facts.spec_body(s)) for id, s in specs.items())
-            )
-        self.imports |= specs
+        """A long list is committed in parts. If one fails, those before it stand."""
+        remaining = iter(specs.items())
+        try:
+            while part := dict(islice(remaining, AT_ONCE)):
+                async with self._database.transaction() as tx:
+                    rows = ((facts.IMPORT, id, facts.spec_body(spec)) for id, spec in part.items())
+                    await facts.write(tx, self._id, rows)
+                self.imports |= part
+        except StateError:
+            self.imports_changed.set()
+            raise
 
     async def remove_import(self, id: str) -> None:
         async with self._database.transaction() as tx:
@@ -117,7 +137,7 @@ class Store:
         pool.set_health(
             upstream, (health.disabled if held else health.enabled)(upstream.health, pool.clock())
         )
-        self._journal.facts.discard((facts.HOLD, id))
+        self._journal.facts.pop((facts.HOLD, id), None)
 
     async def history(self, upstream_id: str | None, limit: int) -> list[dict[str, Any]]:
         """Transitions, newest first. While the database is down, only those that are still unwritten."""
@@ -136,43 +156,57 @@ class Store:
 
     async def catch_up(self) -> None:
         if self._pool.shared:
-            async with self._database.transaction(write=False) as tx:
-                await self._read(tx)
+            await self._catch_up()
 
     async def claim(self, session: Session) -> None:
         """Agree a new session's pin. Going ahead alone could give it another address on another gateway."""
         give_up = time.monotonic() + CLAIM_TIME
         while True:
+            self._unclaimed.add(session)
             try:
-                return await asyncio.shield(self._claim(session))
+                return await self._claim()
             except StateError as error:
                 if time.monotonic() > give_up:
-                    raise Refused(503, f"a new session needs the shared state: {error}") from None
-                await asyncio.sleep(0.2)
+                    raise Refused(503, f"a new session needs the shared state: {error}", 1) from None
+                await asyncio.sleep(BEAT - time.monotonic() % BEAT)  # all who wait try again together
 
-    async def _claim(self, session: Session) -> None:
+    async def _claim_pins(self) -> None:
+        sessions, self._unclaimed = self._unclaimed, set()
         async with self._database.transaction() as tx:
-            await pins.claim(tx, session)
-        await self.catch_up()
+            await pins.claim(tx, sessions)
+        await self._catch_up()
 
-    async def _beat(self, beat: int) -> bool:
+    async def _read_news(self) -> None:
+        async with self._database.transaction(write=False) as tx:
+            await self._read(tx)
+
+    # Behind the traffic
+
+    async def _beat(self, beat: int) -> None:
         if await self._database.correct_clock():
             self._journal.note_all_times()
-        if beat % COUNTERS_EVERY == 0:
-            self._journal.note_records()
-        wrote = await self._journal.flush(counters=beat % COUNTERS_EVERY == 0)
+        if counting := beat % COUNTERS_EVERY == 0:
+            self._journal.note_counters()
+        await self._flush()
         if self._pool.shared:
             async with self._database.transaction(write=False) as tx:
                 await self._read(tx)
-                if beat % COUNTERS_EVERY == 0 or any(meter.priced for meter in self._pool.meters.values()):
+                if counting or any(meter.priced for meter in self._pool.meters.values()):
                     await self._journal.read_usage(tx)
-            if self.fault or beat % PRESENCE_EVERY == 0:
-                await self._show_presence()
-                wrote = True
-        if self.leads and (beat % PRUNE_EVERY == 0 or (self.fault and not wrote)):
-            await self._prune()
-            wrote = True
-        return wrote
+            if beat % PRESENCE_EVERY == 0:
+                await self._presence.show()
+        if self.leads and beat % PRUNE_EVERY == 0:
+            await prune(self._database, self._pool)
+
+    async def _mend(self) -> None:
+        """A fault is over when a real write has gone through, and nothing is left to write or to read."""
+        async with self._database.transaction() as tx:
+            await tx.stamp()
+        await self._flush()
+        if self._pool.shared:
+            await self._presence.show()
+            await self._read_news()
+        self._database.fault = None
 
     async def _read(self, tx: Transaction) -> None:
         """Take in what was stamped since the last time. The first time, that is everything."""
@@ -182,7 +216,8 @@ class Store:
             return
         since = since if stamp > since else -1  # the database was restored from a copy
         sql = "SELECT kind, key, body FROM facts WHERE stamp > ? AND writer != ? ORDER BY stamp"
-        async for kind, key, text in _paced(await tx.run(sql, since, self._id)):
+        known = "" if self.fault else self._id  # a commit of ours that seemed to fail may have gone through
+        async for kind, key, text in _paced(await tx.run(sql, since, known)):
             body = text and json.loads(text)
             if kind == facts.IMPORT:
                 self._load_import(key, body)
@@ -201,36 +236,6 @@ class Store:
         else:
             self.imports.pop(id, None)
         self.imports_changed.set()
-
-    async def _show_presence(self) -> None:
-        async with self._database.transaction() as tx:
-            sql = "INSERT INTO gateways VALUES (?, ?) ON CONFLICT (id) DO UPDATE SET seen = excluded.seen"
-            await tx.run(sql, self._id, tx.now)
-            sql = "SELECT COUNT(*), MIN(id) FROM gateways WHERE seen > ?"
-            [(live, leader)] = await tx.run(sql, tx.now - ABSENT_AFTER)
-        self._pool.gateways, self.leads = live, leader == self._id
-
-    async def _prune(self) -> None:
-        pool = self._pool
-        async with self._database.transaction() as tx:
-            await tx.stamp()
-            # An idle upstream's record lasts as long as it is listed, and a week more.
-            sql = "SELECT kind, key FROM facts WHERE expires < ? AND body IS NOT NULL AND kind IN (?, ?)"
-            expired = await tx.run(sql, tx.now, facts.RECORD, facts.HEALTH)
-            await tx.run_many(
-                "UPDATE facts SET expires = ? WHERE kind = ? AND key = ?",
-                ((tx.now + facts.WEEK, kind, key) for kind, key in expired if key in pool.upstreams),
-            )
-            for table, column, age in (
-                ("facts", "expires", 0),
-                ("pins", "expires", 0),
-                ("gateways", "seen", 3600),
-                ("transitions", "at", HISTORY_DAYS * 86400),
-            ):
-                await tx.run(f"DELETE FROM {table} WHERE {column} < ?", tx.now - age)
-            await tx.run("DELETE FROM usage WHERE day < ?", pool.day - HISTORY_DAYS)
-            oldest_kept = "SELECT at FROM transitions ORDER BY at DESC LIMIT 1 OFFSET ?"
-            await tx.run(f"DELETE FROM transitions WHERE at < ({oldest_kept})", MAX_TRANSITIONS)
 
 
 async def _paced(rows: Iterable[Row]) -> AsyncIterator[Row]:
