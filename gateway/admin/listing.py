@@ -18,7 +18,7 @@ Item = TypeVar("Item")
 
 async def search(pool: Pool, query: inputs.UpstreamsQuery) -> list[Upstream]:
     pool.ripen(pool.clock())
-    everything, text = list(pool.upstreams.values()), (query.q or "").strip().lower()
+    everything, text = list(pool.upstreams.values()), (query.q or "").strip().lower().rpartition("://")[2]
     if not (query.pool or query.state or text):
         return everything
     found: list[Upstream] = []
