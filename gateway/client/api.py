@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any, Self, TypeVar
@@ -25,14 +26,22 @@ class Client:
         token = token or os.environ.get("ROTAGATE_TOKEN")
         self._headers = {"Authorization": f"Bearer {token.strip()}".encode()} if token else {}
 
-    def upstreams(self, *, state: State | None = None, pool: str | None = None) -> list[Upstream]:
+    def upstreams(
+        self, *, state: State | None = None, pool: str | None = None, limit: int = sys.maxsize
+    ) -> list[Upstream]:
         found: list[Upstream] = []
-        while True:
-            path = _with_query("/upstreams", state=state, pool=pool, limit=PAGE, offset=len(found))
-            page = self._call(Listing, "GET", path)
+        while len(found) < limit:
+            query = {
+                "state": state,
+                "pool": pool,
+                "limit": min(PAGE, limit - len(found)),
+                "offset": len(found),
+            }
+            page = self._call(Listing, "GET", _with_query("/upstreams", **query))
             found += page.upstreams
             if len(found) >= page.total or not page.upstreams:
-                return found
+                break
+        return found
 
     def upstream(self, id: str) -> Upstream:
         return self._call(Upstream, "GET", _path("upstreams", id))

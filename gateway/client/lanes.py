@@ -43,13 +43,16 @@ class Lane:
 
 
 class Lanes:
-    def __init__(self, count: int) -> None:
-        self._idle = [Lane() for _ in range(count)]
+    def __init__(self) -> None:
+        self._idle: list[Lane] = []
+
+    def add(self, count: int) -> None:
+        self._idle += [Lane() for _ in range(count)]
 
     def take(self, site: str, now: float) -> tuple[Lane, float]:
         """The lane that is ready soonest, and how long to wait for it. There is one for every request."""
         if not self._idle:
-            self._idle.append(Lane())
+            self.add(1)
         lane = min(self._idle, key=lambda lane: lane.ready_at(site))
         self._idle.remove(lane)
         lane.used_at = max(now, lane.ready_at(site))

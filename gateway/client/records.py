@@ -20,6 +20,7 @@ class Upstream(Record, frozen=True):
     pool: str
     tier: int
     country: str | None
+    rotating: bool
     state: State
     reason: str | None
     detail: str | None

@@ -10,20 +10,22 @@ from base64 import b64encode
 from typing import Self
 from weakref import WeakKeyDictionary
 
-from scrapy import Request
+from scrapy import Request, signals
 from scrapy.core.downloader.handlers.http11 import TunnelError
 from scrapy.crawler import Crawler
 from scrapy.downloadermiddlewares.httpcompression import HttpCompressionMiddleware
 from scrapy.exceptions import IgnoreRequest
 from scrapy.http import Response
 from scrapy.utils.asyncio import run_in_thread, sleep
+from scrapy.utils.defer import ensure_awaitable
 from scrapy.utils.httpobj import urlparse_cached
 
 from gateway.client.lanes import Lane, Lanes
 from gateway.client.sessions import DEFAULT_URL, Gateway
 from gateway.policy.signs import block_sign
 
-SESSIONS = 64
+MAX_SESSIONS = 256  # by default there is one for each upstream, up to this many
+SESSIONS = 64  # when the addresses cannot be counted
 RETRIES = 10
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # for an upstream to become eligible: five minutes over ten retries
 
@@ -40,24 +42,22 @@ class RotagateMiddleware:
         )
         self._block_statuses = {int(status) for status in settings.getlist("ROTAGATE_BLOCK_STATUSES")}
         self._retries = settings.getint("ROTAGATE_RETRIES", RETRIES)
-        self._lanes = Lanes(settings.getint("ROTAGATE_SESSIONS", SESSIONS))
+        self._lanes = Lanes()
+        self._sessions = settings.getint("ROTAGATE_SESSIONS")
         self._taken: WeakKeyDictionary[Request, Lane] = WeakKeyDictionary()
         compressed = settings.getbool("COMPRESSION_ENABLED")
         self._decoder = HttpCompressionMiddleware.from_crawler(crawler) if compressed else None
+        crawler.signals.connect(self._open_lanes, signals.spider_opened)
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> Self:
         return cls(crawler)
 
-    def is_blocked(self, request: Request, response: Response) -> bool:
-        """The shared rule, then the spider's own `is_blocked`, if it has one."""
-        if block_sign(response.status, _headers(response), self._block_statuses):
-            return True
-        if hook := getattr(self._crawler.spider, "is_blocked", None):
-            # Scrapy decompresses a body only further along the chain.
-            decoded = self._decoder.process_response(request, response.copy()) if self._decoder else response
-            return bool(hook(request, decoded))
-        return False
+    async def _open_lanes(self) -> None:
+        count: int | None = self._sessions
+        if not count:
+            count = await run_in_thread(self._gateway.addresses, MAX_SESSIONS)
+        self._lanes.add(count or SESSIONS)
 
     async def process_request(self, request: Request) -> None:
         scheme = urlparse_cached(request).scheme
@@ -102,8 +102,19 @@ class RotagateMiddleware:
             request.headers.pop("Proxy-Authorization", None)
         return lane
 
+    async def _is_blocked(self, request: Request, response: Response) -> bool:
+        """The shared rule, then the spider's own `is_blocked`, if it has one."""
+        if block_sign(response.status, _headers(response), self._block_statuses):
+            return True
+        if not (hook := getattr(self._crawler.spider, "is_blocked", None)):
+            return False
+        readable: Request | Response = response
+        if self._decoder:  # Scrapy decompresses a body only further along the chain
+            readable = await ensure_awaitable(self._decoder.process_response(request, response.copy()))
+        return bool(await ensure_awaitable(hook(request, readable)))
+
     async def _judge(self, request: Request, response: Response, lane: Lane) -> Request | Response:
-        if not self.is_blocked(request, response):
+        if not await self._is_blocked(request, response):
             lane.served(_site(request))
             return response
         if "cached" not in response.flags:

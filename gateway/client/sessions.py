@@ -48,6 +48,16 @@ class Gateway:
     def username(self, session: str) -> str:
         return ",".join([f"session-{session}", *self._options])
 
+    def addresses(self, most: int) -> int | None:
+        """How many addresses sessions can have, up to `most`. None if that cannot be told."""
+        pool = next((option[5:] for option in self._options if option.startswith("pool-")), None)
+        try:
+            upstreams = self._client.upstreams(state="eligible", pool=pool, limit=most)
+        except RotagateError as error:
+            logger.warning("Blocks may go unreported: %s", error)
+            return None
+        return None if any(upstream.rotating for upstream in upstreams) else len(upstreams)
+
     def report(self, session: str, url: str, headers: Mapping[str, str]) -> bool:
         """Whether the gateway took the report. Trouble is only logged: a crawl can go on without reports."""
         if time.monotonic() < self._down_until:
