@@ -1,0 +1,146 @@
+"""A Scrapy crawl of a site that rate-limits each address and has banned a fifth of them.
+
+    python -m benchmarks.crawl
+
+Rotagate runs beside scrapy-rotating-proxies, at the same concurrency, each once knowing the site's
+limit and once not. The site and the upstreams are simulated, on loopback. A wasted request is one
+that the site refused.
+"""
+
+import argparse
+import asyncio
+import json
+import sys
+import time
+from dataclasses import dataclass, field
+from math import ceil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from aiohttp import web
+
+from tests.kit import World
+
+SPIDER = Path(__file__).with_name("crawl_spider.py")
+PAGE = "<p>A line of an ordinary page.</p>\n" * 500
+MARGIN = 1.05  # whoever knows the limit stays this far inside it
+
+
+@dataclass(frozen=True)
+class Scene:
+    pages: int = 2000
+    upstreams: int = 50
+    concurrency: int = 32
+    rate: float = 2.0  # requests a second that the site allows each address
+    burst: int = 5
+    round_trip: float = 0.03  # to an upstream
+    retry_after: bool = True  # whether a 429 says how long to wait
+
+
+@dataclass
+class Limiter:
+    """The site's defences: 403 for a banned address, and a token bucket for each of the others."""
+
+    scene: Scene
+    banned: set[str]
+    refused: int = 0
+    _full_at: dict[str, float] = field(default_factory=dict)
+
+    async def __call__(self, request: web.Request) -> web.Response:
+        address, now, scene = request.remote or "", time.monotonic(), self.scene
+        full_at = max(now, self._full_at.get(address, now)) + 1 / scene.rate
+        early = full_at - now - scene.burst / scene.rate
+        if address not in self.banned and early <= 0:
+            self._full_at[address] = full_at
+            return web.Response(text=PAGE, content_type="text/html")
+        self.refused += 1
+        if address in self.banned:
+            return web.Response(status=403, text="banned")
+        headers = {"Retry-After": str(ceil(early))} if scene.retry_after else {}
+        return web.Response(status=429, text="slow down", headers=headers)
+
+
+class Result(NamedTuple):
+    pages: int
+    seconds: float
+    wasted: int
+
+
+async def rotagate(world: World, upstreams: list[Any], interval: float) -> dict[str, Any]:
+    rule = {"sites": {"site.test": {"min_interval": interval}}} if interval else {}
+    gateway = await world.process(upstreams, **rule)
+    return {
+        "DOWNLOADER_MIDDLEWARES": {"gateway.client.scrapy.RotagateMiddleware": 610},
+        "ROTAGATE_URL": gateway.proxy,
+        "ROTAGATE_ADMIN_URL": gateway.admin,
+        "ROTAGATE_BLOCK_STATUSES": [403],
+    } | ({"CONNECTION_KEEPALIVE_TIMEOUT": 0} if interval else {})  # the gateway paces tunnels
+
+
+async def peer(world: World, upstreams: list[Any], interval: float) -> dict[str, Any]:
+    """With retries enough to get every page. Its delay is per proxy host, so each upstream has its own."""
+    return {
+        "DOWNLOADER_MIDDLEWARES": {
+            "rotating_proxies.middlewares.RotatingProxyMiddleware": 610,
+            "rotating_proxies.middlewares.BanDetectionMiddleware": 620,
+        },
+        "ROTATING_PROXY_LIST": [upstream.url for upstream in upstreams],
+        "ROTATING_PROXY_PAGE_RETRY_TIMES": 100,
+        "DOWNLOAD_DELAY": interval,
+        "DOWNLOAD_DELAY_JITTER": 0,
+    }
+
+
+RUNS = {
+    "Rotagate, limit unknown": (rotagate, False),
+    "scrapy-rotating-proxies, limit unknown": (peer, False),
+    "Rotagate, `min_interval` at the limit": (rotagate, True),
+    "scrapy-rotating-proxies, `DOWNLOAD_DELAY` at the limit": (peer, True),
+}
+
+
+async def crawl(world: World, scene: Scene, run: str) -> Result:
+    contender, paced = RUNS[run]
+    upstreams = [
+        await world.upstream(host=f"127.2.0.{number + 1}", round_trip=scene.round_trip)
+        for number in range(scene.upstreams)
+    ]
+    site = await world.site()
+    limiter = site.handler = Limiter(scene, {upstream.exit for upstream in upstreams[2::5]})
+    settings = await contender(world, upstreams, MARGIN / scene.rate if paced else 0)
+    settings |= dict.fromkeys(("CONCURRENT_REQUESTS", "CONCURRENT_REQUESTS_PER_DOMAIN"), scene.concurrency)
+    code, output, errors = await world.run(
+        sys.executable, SPIDER, site.url("", tls=True), scene.pages, json.dumps(settings)
+    )
+    if code:
+        raise RuntimeError(f"the crawl failed:\n{errors}")
+    return Result(**json.loads(output), wasted=limiter.refused)
+
+
+async def main(scene: Scene, only: str) -> None:
+    usable = scene.upstreams - len(range(2, scene.upstreams, 5))
+    floor = max(0, scene.pages / usable - scene.burst) / scene.rate
+    print(
+        f"{scene.pages} HTTPS pages, {scene.concurrency} at a time, through {scene.upstreams} upstreams"
+        f" of which {usable} are not banned. Each may make {scene.rate:g} requests a second, in bursts of"
+        f" {scene.burst}, so no crawl can take under {floor:.1f} s.\n"
+    )
+    print("| Crawl | Pages | Seconds | Wasted requests |\n|---|--:|--:|--:|")
+    for run in (run for run in RUNS if only in run):
+        with TemporaryDirectory() as folder:
+            async with World(Path(folder)) as world, asyncio.timeout(60 + 10 * floor):
+                pages, seconds, wasted = await crawl(world, scene, run)
+        print(f"| {run} | {pages} | {seconds:.1f} | {wasted} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--pages", type=int, default=Scene.pages)
+    parser.add_argument("--concurrency", type=int, default=Scene.concurrency)
+    parser.add_argument("--retry-after", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--only", default="", help="run the crawls whose name holds this text")
+    args = parser.parse_args()
+    asyncio.run(
+        main(Scene(args.pages, concurrency=args.concurrency, retry_after=args.retry_after), args.only)
+    )
