@@ -1,0 +1,202 @@
+"""The Scrapy middleware, in real crawls."""
+
+import json
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from aiohttp import web
+
+from benchmarks import crawl as benchmark
+
+ROOT = Path(__file__).parents[2]
+
+
+class Crawled(NamedTuple):
+    outcomes: Counter
+    stats: dict
+    log: str
+
+
+@pytest.fixture
+async def upstreams(world):
+    return await world.upstreams(4)
+
+
+@pytest.fixture
+async def gateway(world, upstreams):
+    return await world.gateway(upstreams)
+
+
+@pytest.fixture
+async def site(world):
+    site = await world.site()
+    yield site
+    assert "127.0.0.1" not in {address for address, _ in site.hits}, "a request went direct"
+
+
+async def crawl(world, gateway, requests, env=None, **settings):
+    defaults = {
+        "DOWNLOADER_MIDDLEWARES": {"gateway.client.scrapy.RotagateMiddleware": 610},
+        "ROTAGATE_URL": gateway.proxy,
+        "ROTAGATE_ADMIN_URL": gateway.admin,
+        "CONCURRENT_REQUESTS": 4,
+        "LOG_LEVEL": "WARNING",
+    }
+    requests = [{"url": request} if isinstance(request, str) else request for request in requests]
+    code, output, log = await world.run(
+        sys.executable, "-m", "tests.client.spider",
+        env={"PYTHONPATH": str(ROOT)} | (env or {}),
+        input=json.dumps([requests, defaults | settings]).encode(),
+    )  # fmt: skip
+    assert code == 0, log
+    assert "Traceback" not in log
+    assert "DeprecationWarning" not in log
+    outcomes, stats = json.loads(output)
+    return Crawled(Counter(outcomes), stats, log)
+
+
+def pages(site, count, tls=True):
+    """On 127.0.0.1, which a request that went direct would reach."""
+    return [site.url(f"/page/{number}", "127.0.0.1", tls) for number in range(count)]
+
+
+def refusing(addresses, **response):
+    async def handler(request):
+        if request.remote not in addresses:
+            return None
+        refusal = web.Response(**{"text": "no"} | response)
+        refusal.enable_compression()
+        return refusal
+
+    return handler
+
+
+async def test_pages_are_spread_over_a_few_tunnels_that_are_kept(world, upstreams, gateway, site):
+    crawled = await crawl(world, gateway, pages(site, 60))
+    assert crawled.outcomes == {200: 60}
+    assert {address for address, _ in site.hits} == {upstream.exit for upstream in upstreams}
+    status = (await gateway.api("/status")).json
+    assert status["sessions"] == status["requests"]["total"] == 4
+
+
+@pytest.mark.parametrize(
+    ("tls", "block"),
+    [
+        (True, {"status": 429}),
+        (False, {"status": 429}),
+        (True, {"status": 403, "headers": {"CF-Mitigated": "challenge"}}),
+        (True, {"status": 302, "headers": {"Location": "/sorry"}}),  # in ROTAGATE_BLOCK_STATUSES
+        (True, {"text": "Solve this captcha. " * 50}),  # by the spider's hook, once decompressed
+    ],
+)
+async def test_a_block_costs_one_request(world, upstreams, gateway, site, tls, block):
+    site.handler = refusing({upstreams[1].exit}, **block)
+    crawled = await crawl(world, gateway, pages(site, 30, tls), ROTAGATE_BLOCK_STATUSES="302,418")
+    assert crawled.outcomes == {200: 30}
+    assert crawled.stats == {"blocks": 1, "retries": 1}
+    assert len(site.hits) == 31
+    assert [block["site"] for block in (await gateway.view(upstreams[1]))["blocks"]] == ["127.0.0.1"]
+
+
+async def test_ordinary_errors_are_not_blocks(world, gateway, site):
+    crawled = await crawl(world, gateway, [site.url(f"/status/{s}", tls=True) for s in (403, 404, 503)])
+    assert (crawled.outcomes, crawled.stats) == ({403: 1, 404: 1, 503: 1}, {})
+
+
+async def test_a_page_that_is_always_blocked_is_given_up(world, gateway, site):
+    url = site.url("/status/403", tls=True)
+    requests = [url, {"url": f"{url}?once=1", "meta": {"dont_retry": True}}]
+    crawled = await crawl(world, gateway, requests, ROTAGATE_BLOCK_STATUSES=[403], ROTAGATE_RETRIES=2)
+    assert crawled.outcomes == {403: 2}
+    assert crawled.stats == {"blocks": 4, "retries": 2, "gave_up": 1}
+
+
+@pytest.mark.parametrize("tls", [False, True])
+async def test_crawl_waits_out_a_pause_that_every_address_was_asked_for(world, upstreams, site, tls):
+    gateway = await world.gateway(upstreams[:1])
+
+    async def refuse_the_first(request):
+        return web.Response(status=429, headers={"Retry-After": "3"}) if len(site.hits) == 1 else None
+
+    site.handler = refuse_the_first
+    crawled = await crawl(world, gateway, pages(site, 1, tls), RETRY_ENABLED=False)
+    assert crawled.outcomes == {200: 1}
+    assert crawled.stats["waits"]
+    assert len(site.hits) == 2
+
+
+async def test_blocks_are_left_behind_though_the_admin_api_is_down(world, upstreams, gateway, site):
+    site.handler = refusing({upstreams[0].exit}, status=403)
+    admin = f"http://127.0.0.1:{await world.replying()}"
+    crawled = await crawl(
+        world, gateway, pages(site, 30), ROTAGATE_ADMIN_URL=admin, ROTAGATE_BLOCK_STATUSES=[403]
+    )
+    assert crawled.outcomes == {200: 30}
+    assert crawled.stats["unreported"] == crawled.stats["blocks"]
+    assert crawled.log.count("could not be reported") == 1
+
+
+async def test_nothing_goes_direct_when_the_gateway_is_down(world, gateway, site):
+    down = f"http://127.0.0.1:{await world.replying()}"
+    requests = [*pages(site, 1), *pages(site, 1, tls=False), f"ftp://127.0.0.1:{site.port}/"]
+    crawled = await crawl(world, gateway, requests, ROTAGATE_URL=down)
+    assert (crawled.outcomes.total(), crawled.outcomes["IgnoreRequest"]) == (3, 1)
+    assert not site.hits
+
+
+@pytest.mark.parametrize("proxy_middleware", [True, False])
+async def test_redirects_and_robots_go_through_with_options_and_password(
+    world, upstreams, site, proxy_middleware
+):
+    gateway = await world.gateway([*upstreams[1:], (upstreams[0], {"pool": "dc"})], password="p@ss:é")
+    seen = set()
+
+    async def note_headers(request):
+        seen.update(name.lower() for name in request.headers)
+
+    site.handler = note_headers
+    requests = [
+        site.url(f"/status/302?Location={pages(site, 1, not tls)[0]}", "127.0.0.1", tls)
+        for tls in (False, True)
+    ]
+    crawled = await crawl(
+        world, gateway, [*requests, {"url": pages(site, 1)[0], "meta": {"proxy": None}}],
+        env={"no_proxy": "*", "https_proxy": f"http://127.0.0.1:{upstreams[1].port}"},
+        ROTAGATE_URL=gateway.proxy.replace("//", "//pool-dc:p%40ss:%C3%A9@"),
+        ROBOTSTXT_OBEY=True, HTTPPROXY_ENABLED=proxy_middleware,
+    )  # fmt: skip
+    assert crawled.outcomes == {200: 3}
+    assert (upstreams[0].exit, "/robots.txt") in site.hits
+    assert {address for address, _ in site.hits} == {upstreams[0].exit}
+    assert "proxy-authorization" not in seen
+
+
+async def test_a_request_keeps_a_proxy_of_its_own(world, gateway, site):
+    meta = {"proxy": gateway.proxy.replace("//", "//session-mine:x@")}
+    urls = [*pages(site, 4), site.url(f"/status/302?Location={pages(site, 1)[0]}", tls=True)]
+    crawled = await crawl(world, gateway, [{"url": url, "meta": meta} for url in urls])
+    assert crawled.outcomes == {200: 5}
+    assert len({address for address, _ in site.hits}) == 1
+
+
+async def test_a_cached_block_is_fetched_again_and_not_reported(world, upstreams, gateway, site):
+    settings = {"HTTPCACHE_ENABLED": True, "HTTPCACHE_DIR": str(world.folder / "cache")}
+
+    async def refuse_the_first(request):
+        return web.Response(status=429) if len(site.hits) == 1 else None
+
+    site.handler = refuse_the_first
+    first, second = [await crawl(world, gateway, pages(site, 1), **settings) for _ in range(2)]
+    assert first.outcomes == second.outcomes == {200: 1}
+    assert (first.stats, second.stats) == ({"blocks": 1, "retries": 1}, {"retries": 1})
+
+
+@pytest.mark.parametrize("run", [run for run in benchmark.RUNS if run.startswith("Rotagate")])
+async def test_every_page_is_fetched_from_a_site_that_limits_and_bans(world, run):
+    scene = benchmark.Scene(pages=100, upstreams=10, concurrency=8, rate=4, round_trip=0)
+    result = await benchmark.crawl(world, scene, run)
+    assert result.pages == 100
+    assert 2 <= result.wasted < 200
