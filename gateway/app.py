@@ -27,6 +27,8 @@ from gateway.proxy.watch import Watch
 from gateway.store.store import Store, database_at
 from gateway.upstream.dialer import Dialer
 
+HURRIED_DRAIN = 1.0
+
 log = logging.getLogger("rotagate")
 
 # aiohttp would log a malformed admin request's offending line, which may hold the token.
@@ -46,6 +48,7 @@ class Gateway:
         self.watch = Watch(self.pool, self.dialer, descriptors)
         self.checker = Checker(self.pool, self.dialer, descriptors // 4)
         self.ports: dict[str, int] = {}
+        self.hurried = False  # someone has pressed Ctrl-C, and is waiting
         self._log = logs.EventLog()
         self._specs: list[Spec] = []
         self._applying = asyncio.Lock()
@@ -54,6 +57,11 @@ class Gateway:
     @property
     def settings(self) -> Settings:
         return self.sources.settings
+
+    @property
+    def grace(self) -> float:
+        """How long open requests and tunnels get when it stops."""
+        return min(self.settings.drain, HURRIED_DRAIN) if self.hurried else self.settings.drain
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator["Gateway"]:
@@ -84,7 +92,7 @@ class Gateway:
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        stack.push_async_callback(lambda: self.proxy.close(self.settings.drain))
+        stack.push_async_callback(lambda: self.proxy.close(self.grace))
         for key, address in self.settings.listeners.items():
             with _binding(key, address):
                 if key == "admin_listen":

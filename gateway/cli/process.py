@@ -44,8 +44,8 @@ def tune_for_traffic() -> None:
     sys.setswitchinterval(0.001)
 
 
-def on_signals(stop: Callable[[], None], reload: Callable[[], None]) -> None:
-    """The first SIGTERM or Ctrl-C calls `stop`. A second exits at once."""
+def on_signals(stop: Callable[[bool], None], reload: Callable[[], None]) -> None:
+    """The first SIGTERM or Ctrl-C calls `stop`, with True for Ctrl-C. A second exits at once."""
     loop, stopping = asyncio.get_running_loop(), False
 
     def stop_once(number: int, frame: object) -> None:
@@ -53,7 +53,7 @@ def on_signals(stop: Callable[[], None], reload: Callable[[], None]) -> None:
         if stopping:
             os._exit(128 + number)
         stopping = True
-        loop.call_soon_threadsafe(stop)
+        loop.call_soon_threadsafe(stop, number == signal.SIGINT)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, stop_once)

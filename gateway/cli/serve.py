@@ -51,11 +51,16 @@ async def run_gateway(
     from gateway.app import Gateway
     from gateway.config.sources import Sources
 
-    sources, stop = Sources(load, config), asyncio.Event()
-    logs.install(sources.settings.log)
-    process.on_signals(stop.set, sources.reload)
+    gateway, stop = Gateway(Sources(load, config), process.raise_descriptor_limit()), asyncio.Event()
+
+    def on_stop(hurried: bool) -> None:
+        gateway.hurried = hurried
+        stop.set()
+
+    logs.install(gateway.settings.log)
     process.tune_for_traffic()
-    async with Gateway(sources, process.raise_descriptor_limit()).running() as gateway:
+    async with gateway.running():
+        process.on_signals(on_stop, gateway.sources.reload)
         process.tune_for_traffic()
         print(banner(gateway), flush=True)
         beside = asyncio.ensure_future(meanwhile(gateway) if meanwhile else stop.wait())
@@ -65,7 +70,7 @@ async def run_gateway(
             beside.result()
         if busy := gateway.proxy.busy:
             log.info(
-                "stopping: up to %gs for %d open; signal again to exit now", gateway.settings.drain, busy
+                "stopping: up to %gs for %d open; signal again to exit now", gateway.grace, busy
             )
 
 

@@ -53,7 +53,7 @@ class FakeUpstream:
     round_trip: float = 0.0
     tls: ssl.SSLContext | None = None
     refuses: set[str] = field(default_factory=set)  # target hosts
-    carrier: Carrier | None = None  # stands in for the target of a tunnel
+    carrier: Carrier | None = None  # stands in for every target; plain requests get an empty page
     random: Random = field(default_factory=Random)
     asked: list[Asked] = field(default_factory=list)
     connections: int = 0
@@ -107,7 +107,8 @@ class FakeUpstream:
         self.connections += 1
         self.open.add(writer)
         try:
-            with suppress(OSError, EOFError, asyncio.CancelledError):
+            # uvloop raises RuntimeError for a write to a connection that has gone.
+            with suppress(OSError, EOFError, RuntimeError, asyncio.CancelledError):
                 await self.delay()  # the TCP handshake
                 await _Visit(self, reader, writer).serve()
         finally:
@@ -186,7 +187,7 @@ class _Visit:
                 await sink.drain()
             if sink.can_write_eof():
                 return sink.write_eof()
-        except (OSError, RuntimeError):  # uvloop raises the second for a write to a closed transport
+        except (OSError, RuntimeError):
             pass
         return sink.close()
 
@@ -229,6 +230,8 @@ class _Visit:
         where, target, answers = None, None, None
         try:
             while (mode := await self._judge(asked)) is not Mode.REJECTING:
+                if mode is Mode.GOOD and self.upstream.carrier:
+                    return self.writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
                 if mode is Mode.GOOD and where != (asked.host, asked.port) and asked.host:
                     if target and answers:
                         answers.cancel()

@@ -1,16 +1,16 @@
 """Keeping a session on its upstream, and deciding when it must move.
 
-Until a target has answered, the pin is provisional and the first failure moves it. After that it is
-settled: it moves only when it has failed twice running and another upstream then reaches the site.
+Until a target has answered, the pin is provisional, and moves once its first tries have failed. After that
+it is settled: it moves only when it has failed twice running and another upstream then reaches the site.
 """
 
 from typing import NamedTuple
 
 from gateway.policy.events import SessionChanged
-from gateway.policy.failures import REJECTED, Blame, Failure, Kind, Refused
+from gateway.policy.failures import REJECTED, Blame, Failure, Kind, Refused, Stage
 from gateway.policy.health import State
 from gateway.policy.jobs import Attempt, Job, Role
-from gateway.policy.search import Wait, search
+from gateway.policy.search import POLL, TRIAL_WAIT, Wait, search
 from gateway.policy.sessions import SAVE_EVERY, Session
 from gateway.policy.slots import admits, begin, has_room
 from gateway.policy.strategies import choose_for_session
@@ -45,6 +45,28 @@ def join(job: Job, name: str) -> Session:
 
 
 def pick(job: Job, session: Session, now: float) -> Attempt | Wait | Claim:
+    if session.home:
+        return _pick(job, session, now)
+    session.first_tries = tuple(a for a in session.first_tries if _may_yet_answer(job, a, now))
+    if session.strikes and session.first_tries:
+        return Wait(now + POLL)  # one of those could still settle it where it is
+    picked = _pick(job, session, now)
+    if isinstance(picked, Attempt):
+        session.first_tries += (picked,)
+    return picked
+
+
+def is_current(session: Session, attempt: Attempt) -> bool:
+    return (attempt.upstream.id, attempt.exit) in ((session.upstream, session.exit), session.candidate)
+
+
+def _may_yet_answer(job: Job, attempt: Attempt, now: float) -> bool:
+    """An open tunnel that has been quiet for a while is one that a browser is keeping for later."""
+    patience = TRIAL_WAIT if attempt.stage is Stage.TUNNEL else job.budget.connect
+    return attempt.elapsed is None and now < attempt.stage_began + patience
+
+
+def _pick(job: Job, session: Session, now: float) -> Attempt | Wait | Claim:
     pool = job.pool
     pin = pool.upstreams.get(session.upstream or "")
     on_pin = [a for a in job.attempts if a.upstream is pin and a.exit == session.exit]
@@ -90,13 +112,14 @@ def answered(job: Job, session: Session, attempt: Attempt) -> None:
     elif through == (session.upstream, session.exit):
         session.strikes, session.candidate = 0, None
         if session.home is None:
-            session.home = job.site.name
+            session.home, session.first_tries = job.site.name, ()
             job.pool.emit(SessionChanged(session))
 
 
 def failed(session: Session, attempt: Attempt, now: float) -> None:
-    """Requests that fail side by side are one blip, and count once."""
-    if attempt.upstream.id == session.upstream and attempt.began >= session.struck_at:
+    """Requests that fail at about the same time are one blip, and count once."""
+    again = not session.strikes or attempt.began >= session.struck_at + BLIP
+    if attempt.upstream.id == session.upstream and again:
         session.strikes += 1
         session.struck_at = now
 

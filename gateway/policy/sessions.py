@@ -3,6 +3,10 @@
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from math import inf
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gateway.policy.jobs import Attempt
 
 SESSION_LIFE = 1800.0  # unused for this long, it is forgotten
 SAVE_EVERY = 60.0  # how often the store hears that it is still in use
@@ -21,6 +25,7 @@ class Session:
     claimed: bool = False  # the shared store has agreed to this pin
     saved_at: float = -inf
     active: int = 0
+    first_tries: tuple["Attempt", ...] = ()  # through its pin, until it is settled
     strikes: int = 0  # failures through its pin, one after another
     struck_at: float = -inf
     candidate: tuple[str, str] | None = None  # the upstream and exit it will move to, if they reach the site
@@ -50,7 +55,7 @@ class Sessions:
             if upstream_id:
                 self.load[upstream_id] += 1
         session.upstream, session.exit, session.turn = upstream_id, exit, turn
-        session.strikes, session.candidate = 0, None
+        session.strikes, session.candidate, session.first_tries = 0, None, ()
 
     def expire(self, now: float) -> list[Session]:
         """Forget the unused. Returns those that only an open tunnel has kept alive."""

@@ -31,6 +31,11 @@ def is_exclusive(upstream: Upstream) -> bool:
     return upstream.health.state is not State.ELIGIBLE or bool(upstream.account and upstream.account.pause)
 
 
+def is_forfeit(job: Job, upstream: Upstream) -> bool:
+    """Whether even an open tunnel must give it up: it is leased to another, or at its daily limit."""
+    return upstream.shelf is None and (upstream.meter.spent or job.pool.leased.get(upstream.id) is not job.lease)
+
+
 def is_blocked(job: Job, upstream: Upstream, now: float) -> bool:
     blocks, country = job.pool.blocks, job.options.country
     if (block := blocks.get(job.site.name, upstream.id)) and block.holds(now):

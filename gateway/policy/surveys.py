@@ -5,7 +5,7 @@ from math import inf
 
 from gateway.policy import blame, slots
 from gateway.policy.events import Notice
-from gateway.policy.failures import Blame, Failure
+from gateway.policy.failures import Blame, Failure, Kind
 from gateway.policy.health import Health
 from gateway.policy.jobs import Attempt, Job
 from gateway.policy.pool import Pool
@@ -81,12 +81,14 @@ class Round:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._doubts: list[Attempt] = []
-        self._url_works = False
+        self._url_works = self._url_failed = False
 
     def record(self, job: Job, attempt: Attempt, failure: Failure | None, exit_ip: str | None) -> None:
         pool, upstream, now = self._pool, attempt.upstream, self._pool.clock()
         attempt.failure, attempt.elapsed, upstream.checked_at = failure, now - attempt.began, now
         slots.release(job, attempt)
+        if failure and upstream.account:
+            upstream.account.unask()
         if failure is None:
             self._url_works = True
             blame.accepted(pool, upstream, now)
@@ -95,8 +97,10 @@ class Round:
             upstream.latency = attempt.elapsed
         elif failure.blame in (Blame.UPSTREAM, Blame.ACCOUNT):
             blame.charge(pool, upstream, attempt.health, failure, now)
-        elif failure.blame is not Blame.NOBODY and not upstream.spec.rotating:
-            self._doubts.append(attempt)
+        elif failure.kind is not Kind.LOCAL_RESOURCE:
+            self._url_failed = True
+            if failure.blame is not Blame.NOBODY and not upstream.spec.rotating:
+                self._doubts.append(attempt)
         slots.end_trial(job, attempt)
         while self._url_works and self._doubts:
             doubt = self._doubts.pop()
@@ -104,7 +108,7 @@ class Round:
                 blame.charge(pool, doubt.upstream, doubt.health, doubt.failure, now)
 
     def close(self) -> None:
-        if self._doubts:
+        if self._url_failed and not self._url_works:
             self._pool.emit(
                 Notice("health.url failed through every upstream, so none is charged: check the URL")
             )

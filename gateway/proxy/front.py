@@ -136,6 +136,8 @@ class Connection(web.RequestHandler):
 
     async def finish_response(self, request: Any, resp: Any, start_time: float | None) -> tuple[Any, bool]:
         """The response is written already. What follows a declined upgrade is never parsed."""
+        if request.content.exception() and self.transport:
+            hang_up(self.detach(b""), b"")
         if self._upgraded or (self.eof and not self._messages):
             resp.keep_alive = False
         if not resp.keep_alive and self.transport and (self._upgraded or request.content.is_eof()):
@@ -179,10 +181,10 @@ class Front(web.Server):
         self,
         on_request: Callable[[Client], Awaitable[Client]],
         on_socks: Callable[[Link], None],
-        is_full: Callable[[], bool],
+        make_room: Callable[[], bool],
     ) -> None:
         super().__init__(cast(Any, on_request), request_factory=cast(Any, Client), handler_cancellation=True)
-        self.on_socks, self._is_full = on_socks, is_full
+        self.on_socks, self._make_room = on_socks, make_room
         self.waiting: dict[Connection, float] = {}  # for a head, since when; the longest first
 
     def __call__(self) -> Connection:
@@ -196,7 +198,7 @@ class Front(web.Server):
 
     def admit(self, newcomer: Connection) -> None:
         """When descriptors run short, a client that is saying nothing makes room for one that may."""
-        if self._is_full():
+        if not self._make_room():
             others = (*islice(self.waiting, 1), *islice(self._connections, 64))
             quiet = next(
                 (c for c in map(_ours, others) if c is not newcomer and c.is_idle and c.transport), None

@@ -40,8 +40,8 @@ class Proxy:
         self.standby = Standby(dialer, self.tasks, limit=min(1024, descriptors // 8))
         self.tunnels = Tunnels(dialer, self.queue, self.standby, self.tasks)
         self.idle = IdleLinks(limit=min(4096, descriptors // 4))
-        self.fetching = 0
-        self._greeting = 0  # SOCKS clients that have not yet named a target
+        self._fetching: dict[Job, Client] = {}
+        self._greeting: dict[Link, None] = {}  # SOCKS clients that have yet to name a target, oldest first
         self._listeners: list[tuple[asyncio.Server, Front]] = []
         self._draining = False
         pool.listeners.append(self._on_event)
@@ -49,7 +49,7 @@ class Proxy:
     async def listen(self, host: str, port: int, *, always_ask: bool = False) -> int:
         """Returns the port, which the system chooses if it is given as 0."""
         front = Front(
-            partial(self._on_request, always_ask), partial(self._on_socks, always_ask), self._is_full
+            partial(self._on_request, always_ask), partial(self._on_socks, always_ask), self._make_room
         )
         server = await asyncio.get_running_loop().create_server(front, host, port, backlog=4096)
         self._listeners.append((server, front))
@@ -65,11 +65,11 @@ class Proxy:
 
     @property
     def busy(self) -> int:
-        return self.fetching + len(self.tunnels.open)
+        return len(self._fetching) + len(self.tunnels.open)
 
     def gauges(self) -> dict[str, int]:
         return {
-            "requests": self.fetching,
+            "requests": len(self._fetching),
             "tunnels": len(self.tunnels.open),
             "queued": self.queue.waiting,
             "standbys": self.standby.count,
@@ -86,10 +86,13 @@ class Proxy:
         until = time.monotonic() + grace
         while self.busy and time.monotonic() < until:
             await asyncio.sleep(0.02)
+        stopping = Refused(503, "the gateway is stopping")
+        self.tunnels.close(stopping)
+        for job, client in self._fetching.items():
+            with suppress(ConnectionError):
+                client.cut() if job.status else client.write(replies.job_error(job, stopping))
         for _, front in self._listeners:
             front.close(busy_too=True)
-        for client in list(self.tunnels.open.values()):
-            client.transport.abort()
         await self.tasks.cancel()
         self.idle.expire(life=0)
 
@@ -97,14 +100,19 @@ class Proxy:
         if isinstance(event, Evict):
             self.tunnels.evict(event.applies)
 
-    def _is_full(self) -> bool:
-        """Whether one more client could leave a job without the descriptor for its upstream."""
-        clients = sum(len(front) for _, front in self._listeners) + self._greeting
-        used = clients + self.fetching + 2 * len(self.tunnels.open) + self.standby.count
+    def _make_room(self) -> bool:
+        """False if one more client could leave a job without the descriptor for its upstream."""
+        clients = sum(len(front) for _, front in self._listeners) + len(self._greeting)
+        used = clients + len(self._fetching) + 2 * len(self.tunnels.open) + self.standby.count
         room = self._descriptors - RESERVE - self._descriptors // 16 - used
         if room < len(self.idle):
             self.idle.expire(life=0)
-        return room <= 0
+        if room <= 0 and self._greeting:
+            quietest = next(iter(self._greeting))
+            del self._greeting[quietest]
+            quietest.transport.abort()
+            return True
+        return room > 0
 
     def _authorise(self, always_ask: bool, credentials: Credentials | None) -> Options:
         return authorised(credentials, self.password, always_ask=always_ask)
@@ -143,7 +151,7 @@ class Proxy:
         if not job.repeatable and client.content.is_eof() and not client.message.chunked:
             request.body = client.content.read_nowait()
         fetch, error, upgraded = Fetch(self._dialer, self.idle, job, client, request), None, False
-        self.fetching += 1
+        self._fetching[job] = client
         try:
             await self.queue.admit(job)
             attempt, exchange = await Attempts(job, fetch.attempt, client.connection, self.queue).run()
@@ -158,7 +166,7 @@ class Proxy:
             with suppress(ConnectionError):
                 client.write(replies.job_error(job, refused, keep_alive=client.keep_alive))
         finally:
-            self.fetching -= 1
+            del self._fetching[job]
             fetch.close()
             if not upgraded:
                 outcomes.finish(job, error)
@@ -169,7 +177,7 @@ class Proxy:
     async def _serve_socks(self, link: Link, authorise: Callable[[Credentials | None], Options]) -> None:
         until = time.monotonic() + HEAD_TIME
         link.wait_until(lambda: until)
-        self._greeting += 1
+        self._greeting[link] = None
         try:
             target, options = await socks.negotiate(link, authorise)
         except socks.Declined as declined:
@@ -178,7 +186,7 @@ class Proxy:
         except (OSError, EOFError):
             return link.abort()
         finally:
-            self._greeting -= 1
+            self._greeting.pop(link, None)
         link.retire()
         job = Job(self._pool, "CONNECT", *target, options)
         return await self.tunnels.serve(

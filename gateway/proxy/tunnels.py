@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from gateway.policy import outcomes, picking, slots
+from gateway.policy import outcomes, picking, pinning, slots
 from gateway.policy.failures import Failed, Failure, Kind, Refused, Stage
 from gateway.policy.jobs import Attempt, Job, Role
 from gateway.proxy.attempts import Attempts
@@ -25,6 +25,7 @@ class Tunnels:
     def __init__(self, dialer: Dialer, queue: Queue, standby: Standby, tasks: Tasks) -> None:
         self._dialer, self._queue, self._standby, self._tasks = dialer, queue, standby, tasks
         self.open: dict[Job, Link] = {}  # the client's connection, by job
+        self._unanswered: dict[Job, Callable[[Refused], None]] = {}
 
     async def serve(
         self,
@@ -36,6 +37,7 @@ class Tunnels:
         """Returns once the relay has the tunnel. `accept` words the reply that says it is open."""
         self.open[job], link, error = client, None, None
         try:
+            self._unanswered[job] = refuse
             try:
                 await self._queue.admit(job)
                 attempt, link = await self._open(job, client)
@@ -43,15 +45,22 @@ class Tunnels:
                 job.status = refused.status
                 refuse(refused)
                 return self._ended(job, str(refused))
+            finally:
+                del self._unanswered[job]
             job.carrier, job.status = attempt, 200
             client.write(accept(job, attempt))
             opening = await _first_words(job, attempt, client, link)
+            if client.buffer and not link.buffer and (failure := _unusable(job, attempt, link)):
+                # None of the client's bytes has left, so another tunnel can take them unseen.
+                link.abort()
+                job.carrier = None
+                outcomes.failed(job, attempt, failure)
+                attempt, link = await self._open(job, client)
+                job.carrier = attempt
             if opening is Opening.HELLO:
                 attempt, link = await self._greet(job, attempt, client, link)
-            elif client.buffer and link.eof and not link.buffer:
-                attempt, link = await self._reopen(job, attempt, client, link)
-            if attempt.upstream.shelf is None and not job.lease:
-                raise ConnectionAbortedError("its upstream was leased or withheld while it opened")
+            if slots.is_forfeit(job, attempt.upstream):
+                raise ConnectionAbortedError("its upstream was taken away while it opened")
             return self.relay(job, attempt, client, link)
         except Refused as refused:
             error = str(refused)
@@ -71,6 +80,12 @@ class Tunnels:
             if job.carrier and applies(job):
                 client.transport.abort()
 
+    def close(self, why: Refused) -> None:
+        for job, client in list(self.open.items()):
+            if job in self._unanswered:
+                self._unanswered[job](why)
+            client.transport.abort()
+
     async def _open(self, job: Job, client: Link) -> tuple[Attempt, Link]:
         first = None
         if self._standby.has_stock(job):
@@ -80,14 +95,6 @@ class Tunnels:
         return await Attempts(job, partial(self._dialer.tunnel, job), client, self._queue, self._tasks).run(
             first
         )
-
-    async def _reopen(self, job: Job, attempt: Attempt, client: Link, link: Link) -> tuple[Attempt, Link]:
-        """The tunnel closed before any of the client's bytes left, so another may still take them."""
-        link.abort()
-        job.carrier = None
-        outcomes.failed(job, attempt, _unanswered(job, attempt, EOFError("closed before it was used")))
-        job.carrier, link = await self._open(job, client)
-        return job.carrier, link
 
     async def _greet(self, job: Job, first: Attempt, client: Link, first_link: Link) -> tuple[Attempt, Link]:
         """Send the ClientHello through the open tunnel, and through others if that gets no answer."""
@@ -128,6 +135,13 @@ class Tunnels:
     def _ended(self, job: Job, error: str | None) -> None:
         del self.open[job]
         outcomes.finish(job, error)
+
+
+def _unusable(job: Job, attempt: Attempt, link: Link) -> Failure | None:
+    moved = job.session and not pinning.is_current(job.session, attempt)
+    if moved or slots.is_forfeit(job, attempt.upstream):
+        return Failure(Kind.STALE_CONNECTION, Stage.TUNNEL, "given up before it was used")
+    return _unanswered(job, attempt, EOFError("closed before it was used")) if link.eof else None
 
 
 def _unanswered(job: Job, attempt: Attempt, error: Exception) -> Failure:
