@@ -195,7 +195,7 @@ class Handle:
 
     async def open(self, data=b""):
         reader, writer = await asyncio.open_connection("127.0.0.1", self.ports[0], limit=2**20)
-        self._world.callback(writer.transport.abort)
+        self._world.callback(lambda: writer.transport.abort())  # a writer that is let go closes itself
         writer.write(data)
         return reader, writer
 

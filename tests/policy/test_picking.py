@@ -1,0 +1,177 @@
+"""Ranking, rationing and bounds, on a fake clock."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from gateway.policy import blame, health, outcomes, picking, sessions, sites, strategies
+from gateway.policy.failures import Failure, Kind, Refused, Stage
+from gateway.policy.health import State
+from gateway.policy.jobs import Role
+from tests.policy.bench import Bench, specs
+
+
+def test_equal_upstreams_share_evenly():
+    bench = Bench(specs(10))
+    assert set(Counter(bench.serve() for _ in range(1000)).values()) <= {99, 100, 101}
+
+
+def test_quick_ones_are_preferred_yet_all_that_work_are_used():
+    bench = Bench(specs(40))
+    times = {upstream: 0.02 + 0.001 * n if n < 35 else 0.5 for n, upstream in enumerate(bench.upstreams)}
+    shares = Counter(bench.serve(times.get) for _ in range(8000))
+    quickest, *_, slowest_good = bench.upstreams[:35]
+    assert shares[slowest_good] < shares[quickest] < 3 * 8000 / 40
+    assert all(1 < shares[upstream] < 20 for upstream in bench.upstreams[35:])
+
+
+def test_a_slow_upstream_regains_its_share():
+    bench = Bench(specs(4))
+    slow = bench.upstreams[0]
+    for _ in range(200):
+        bench.serve(lambda upstream: 1 if upstream is slow else 0.02)
+    assert Counter([bench.serve(lambda _: 0.02) for _ in range(2000)][-400:])[slow] > 80
+
+
+def test_while_one_is_proven_a_newcomer_gets_one_request_and_a_request_one_newcomer():
+    bench = Bench(specs(4))
+    proven = bench.serve()
+    jobs = [bench.job() for _ in range(6)]
+    attempts = [picking.pick(job) for job in jobs]
+    assert sorted(Counter(attempt.upstream for attempt in attempts).values()) == [1, 1, 1, 3]
+    outcomes.dropped(jobs[1], attempts[1])
+    bench.fail(jobs[0], attempts[0], Kind.CONNECT_REFUSED)
+    assert picking.pick(jobs[0]).upstream is proven
+
+
+def test_lost_gambles_are_rationed():
+    bench = Bench(specs(5000))
+    bench.serve()
+    lost = 0
+    for _ in range(2000):
+        job = bench.job()
+        attempt = picking.pick(job)
+        if attempt.role is Role.GAMBLE:
+            lost += 1
+            bench.fail(job, attempt, Kind.CONNECT_REFUSED)
+            attempt = picking.pick(job)
+        bench.succeed(job, attempt, 0.001)
+    assert 40 < lost < 100
+
+
+def test_a_proxy_that_answers_403_to_everything_is_not_proved_by_that():
+    bench, served = Bench(specs(3)), 0
+    broken = bench.upstreams[0]
+    for _ in range(300):
+        job = bench.job()
+        attempt = picking.pick(job)
+        if attempt.upstream is broken:
+            served += 1
+            outcomes.answered(job, attempt, Failure(Kind.TARGET_HTTP_ERROR, Stage.RESPONSE, "", 403))
+            outcomes.dropped(job, attempt)
+        else:
+            bench.succeed(job, attempt)
+    assert not broken.proven
+    assert served < 15
+
+
+def test_failures_of_attempts_already_under_way_do_not_extend_a_cooldown():
+    bench = Bench(specs(1))
+    [upstream], jobs = bench.upstreams, [bench.job() for _ in range(3)]
+    first, *late = [(job, picking.pick(job)) for job in jobs]
+    bench.fail(*first, Kind.CONNECT_REFUSED)
+    cooling = upstream.health
+    bench.fail(*late[0], Kind.CONNECT_REFUSED)
+    assert upstream.health is cooling
+    bench.wait(11)
+    bench.fail(*late[1], Kind.CONNECT_REFUSED)
+    assert upstream.health.state is State.PROBE
+
+
+def test_rejected_credentials_get_a_far_rarer_last_resort():
+    bench, tries = Bench(specs(1, username="al", password="pw")), 0
+    for _ in range(100):
+        job = bench.job()
+        try:
+            bench.fail(job, picking.pick(job), Kind.PROXY_AUTH)
+            tries += 1
+        except Refused:
+            bench.wait(1)
+    assert tries == 4
+
+
+def test_a_streamed_body_far_slower_than_others_lowers_the_rank():
+    bench = Bench(specs(2))
+    for seconds in (1, 1, 1, 20):
+        job = bench.job()
+        attempt = picking.pick(job)
+        outcomes.delivered(job, attempt, 10**7, seconds)
+        assert (attempt.upstream.trouble > 0) == (seconds == 20)
+
+
+def test_a_block_is_shared_by_exit_ip_backs_off_and_recovers_through_one_probe():
+    bench = Bench(specs(3), strategy="round_robin")
+    first, twin, other = bench.upstreams
+    for upstream in (first, twin):
+        bench.pool.set_exit_ip(upstream, "203.0.113.9")
+    site, failure = bench.pool.sites.of("site.test"), Failure(Kind.TARGET_BLOCKED, Stage.RESPONSE, "")
+    for least, most in ((270, 300), (540, 600)):
+        blame.block(bench.pool, site, first, failure, bench.now)
+        bench.wait(least - 1)
+        assert {bench.serve() for _ in range(6)} == {other}
+        bench.wait(most - least + 1)
+    picks = Counter(picking.pick(bench.job()).upstream for _ in range(9))
+    assert (picks[first], picks[twin]) == (1, 1)
+
+
+@pytest.mark.parametrize("strategy", ["adaptive", "round_robin", "random", "least_connections"])
+def test_a_pick_looks_at_no_more_upstreams_in_a_large_pool(monkeypatch, strategy):
+    bench, looks, admits = Bench(specs(20_000), strategy=strategy), [], strategies.admits
+    monkeypatch.setattr(strategies, "admits", lambda *args: looks.append(1) or admits(*args))
+    for n in range(300):
+        bench.serve(user=f"session-{n}" * (n % 2))
+    assert len(looks) < 300 * 20
+
+
+def test_a_reload_keeps_what_was_learned_and_a_departed_record_lasts_a_week():
+    listed = specs(2)
+    bench = Bench(listed, cooldown=replace(Bench([]).pool.rules.cooldown, base=200))
+    job = bench.job()
+    bench.fail(job, picking.pick(job), Kind.CONNECT_REFUSED)
+    for days, failures in ((0, 1), (6.9, 1), (7.1, 0)):
+        bench.load(listed[1:])
+        bench.wait(days * 86400)
+        bench.load(listed)
+        assert bench.upstreams[1].failures == failures
+        assert (bench.upstreams[1].health.state is State.COOLING) == bool(failures)
+
+
+def test_a_corrected_password_is_usable_at_once_but_stays_disabled_if_it_was():
+    wrong = specs(2, username="al", password="wrong")
+    bench = Bench(wrong)
+    job = bench.job()
+    bench.fail(job, picking.pick(job), Kind.PROXY_AUTH)
+    bench.pool.set_health(bench.upstreams[1], health.disabled(bench.upstreams[1].health, bench.now))
+    bench.load([replace(spec, password="right") for spec in wrong])
+    assert [upstream.health.state for upstream in bench.upstreams] == [State.ELIGIBLE, State.DISABLED]
+
+
+def test_a_session_lasts_thirty_minutes_from_its_last_use():
+    bench = Bench(specs(3))
+    bench.serve(user="session-a")
+    held = bench.job(user="session-open")
+    picking.pick(held)
+    bench.wait(sessions.SESSION_LIFE - 1)
+    assert set(bench.pool.sessions.by_name) == {"a", "open"}
+    bench.wait(2)
+    assert set(bench.pool.sessions.by_name) == {"open"}
+    assert sum(bench.pool.sessions.load.values()) == 1
+
+
+def test_what_is_learned_of_sites_is_capped(monkeypatch):
+    monkeypatch.setattr(sites, "MAX_SITES", 50)
+    bench = Bench(specs(2))
+    for n in range(200):
+        bench.serve(host=f"site{n}.test")
+    assert len(bench.pool.sites.all()) == 50
