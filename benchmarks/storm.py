@@ -1,0 +1,129 @@
+"""Pages per second through a simulated pool that misbehaves: `python -m benchmarks.storm`."""
+
+import argparse
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from statistics import mean
+
+import uvloop
+
+from benchmarks import rig
+from benchmarks.storm_world import Fleet, Outcome, browse
+from gateway.demo.fleet import Mode
+
+MIXES = {"paid": 80, "free": 30}  # good upstreams in 100, at the start
+PROXIES = {
+    "Rotagate": rig.rotagate,
+    "HAProxy": rig.haproxy(
+        " mode http\n balance leastconn\n retries 3\n option redispatch 1\n retry-on all-retryable-errors\n"
+        " timeout connect 1s\n timeout server 1s\n timeout check 400ms",
+        server="check inter 2s fall 1 rise 2 observe layer7 error-limit 1 on-error mark-down",
+        listen=" option httpchk\n http-check send meth GET uri http://check.test/ ver HTTP/1.1\n"
+        " http-check expect status 200",
+    ),
+    "Squid": rig.squid(
+        "connect-timeout=1 connect-fail-limit=1",
+        "connect_timeout 1 second\nforward_timeout 8 seconds\nread_timeout 2 seconds\nretry_on_error on",
+    ),
+}
+
+
+@dataclass
+class Run:
+    outcome: Outcome
+    good_used: float
+    top_share: float  # over an even share among the upstreams that stayed good
+    attempts: float  # connections to upstreams, and refused ones, for each page
+
+
+def sites(new_each_time: bool) -> Callable[[], str]:
+    numbers = count()
+    return lambda: f"site{next(numbers) if new_each_time else next(numbers) % 5}.test"
+
+
+async def storm(name: str, good: int, new_sites: bool, seed: int, seconds: float) -> Run:
+    async with Fleet(100, good, seed).running() as fleet:
+        with rig.running(PROXIES[name], fleet.urls) as proxy:
+            await asyncio.sleep(3)  # time for a round of HAProxy's checks
+            outcome, _ = await asyncio.gather(browse(proxy.port, seconds, sites(new_sites)), fleet.decay(seconds))
+            attempts = proxy.api("/status")["attempts"]["total"] if name == "Rotagate" else 0
+    pages = outcome.pages
+    used = mean(upstream.port in pages for upstream in fleet.good)
+    return Run(outcome, used, max(pages.values()) * len(fleet.good) / pages.total(), attempts / pages.total())
+
+
+async def dead_list(seed: int) -> None:
+    faults = (Mode.DOWN, Mode.SILENT, Mode.DOWN, Mode.HOLLOW, Mode.DOWN, Mode.SILENT, Mode.REJECTING)
+    async with Fleet(5000, 500, seed, faults).running() as fleet:
+        with rig.running(rig.rotagate, fleet.urls) as proxy:
+            await asyncio.sleep(4.5)  # it took the rest of five seconds to start
+            outcome = await browse(proxy.port, 10, sites(False))
+    print(f"5,000 upstreams, 90% dead, from five seconds after start: {1 - outcome.failed_share:.2%} served,")
+    print(f"{outcome.rate:.0f} pages/s, p99 {rig.percentile(outcome.times, 0.99):.2f} s\n")
+
+
+def report(title: str, runs: dict[str, list[Run]]) -> dict[str, float]:
+    rates, rows = {name: mean(run.outcome.rate for run in seeds) for name, seeds in runs.items()}, []
+    for name, seeds in runs.items():
+        times = [time for run in seeds for time in run.outcome.times]
+        ratios = [a.outcome.rate / b.outcome.rate for a, b in zip(seeds, runs.get("HAProxy", seeds), strict=True)]
+        rows.append(
+            [
+                name,
+                f"{rates[name]:.0f}",
+                f"{mean(ratios):.2f} ({min(ratios):.2f})",
+                f"{sum(run.outcome.failed for run in seeds) / len(times):.2%}",
+                f"{rig.percentile(times, 0.99):.2f}",
+                f"{min(run.good_used for run in seeds):.0%}",
+                f"{max(run.top_share for run in seeds):.1f}",
+                f"{max(run.attempts for run in seeds):.2f}" if seeds[0].attempts else "",
+            ]
+        )
+    columns = ["Pages/s", "x HAProxy (worst seed)", "Failed", "p99, s", "Good used", "Top share", "Attempts a page"]
+    rig.table([title, *columns], rows)
+    return rates
+
+
+def plot(rates: dict[str, dict[str, float]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes, names = figure.subplots(), list(next(iter(rates.values())))
+    for place, (name, colour) in enumerate(zip(names, ("#2563eb", "#6b7280", "#c4c9d2"), strict=False)):
+        at = [n + (place - (len(names) - 1) / 2) * 0.27 for n in range(len(rates))]
+        axes.bar_label(axes.bar(at, [rate[name] for rate in rates.values()], 0.25, label=name, color=colour), fmt="%.0f")
+    axes.set_xticks(range(len(rates)), [title.replace(", ", ",\n") for title in rates])
+    axes.set(ylabel="pages per second", title="A simulated pool of 100 upstreams that misbehave")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--proxies", nargs="+", choices=list(PROXIES), default=list(PROXIES))
+    parser.add_argument("--parts", nargs="+", choices=["busy", "new", "dead"], default=["busy", "new", "dead"])
+    parser.add_argument("--plot", type=Path)
+    options, rates = parser.parse_args(), {}
+    rig.take_load_core()
+    for part, label in (("busy", "five sites"), ("new", "a new site each page")):
+        for mix, good in MIXES.items() if part in options.parts else ():
+            runs = {
+                name: [await storm(name, good, part == "new", seed, options.seconds) for seed in options.seeds]
+                for name in options.proxies
+            }
+            title = f"{mix.title()} pool, {label}"
+            rates[title] = report(title, runs)
+    if "dead" in options.parts:
+        await dead_list(options.seeds[0])
+    if options.plot:
+        plot(rates, options.plot)
+
+
+if __name__ == "__main__":
+    uvloop.run(main())
