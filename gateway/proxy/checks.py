@@ -26,7 +26,9 @@ MAX_CANDIDATES = 500  # words of an echo that are tried as an address
 ROOM_WAIT = 30.0  # for an upstream that traffic keeps at its connection limit
 ROOM_POLL = 0.1
 
-_ADDRESS = re.compile(r"[0-9A-Fa-f:.]{3,45}")
+_ADDRESS = re.compile(
+    r"(?<![\w.])(?:[0-9]{1,3}(?:\.[0-9]{1,3}){3}|[0-9a-f]{1,4}:[0-9a-f:]{2,40}+)(?!\.?\w)", re.I
+)
 _LABELLED = re.compile(
     r"""\b(?:ip|origin|query|ip_?addr(?:ess)?|client_?ip)["']?\s*[:=]\s*["']?([^"'\s,]+)""", re.I
 )
@@ -38,7 +40,7 @@ def exit_ip_in(text: str) -> str | None:
     """From plain text or JSON: the address that is labelled as the caller's, or else the first."""
     for candidate in [*_LABELLED.findall(text), *_ADDRESS.findall(text)][:MAX_CANDIDATES]:
         with suppress(ValueError):
-            if "%" not in candidate and not (address := ip_address(candidate.rstrip("."))).is_unspecified:
+            if "%" not in candidate and not (address := ip_address(candidate)).is_unspecified:
                 return str(address)
     return None
 
@@ -87,9 +89,7 @@ class Checker:
             try:
                 if await _has_room(asking, upstream, wanted):
                     job = Job.errand(pool, *target, seconds)
-                    attempt = slots.begin(job, upstream, job.began)
-                    failure, exit_ip = await self._fetch(job, attempt, request)
-                    round.record(job, attempt, failure, exit_ip)
+                    failure = await self._check(job, upstream, request, round)
                     if on_result:
                         on_result(upstream, failure)
             finally:
@@ -106,6 +106,19 @@ class Checker:
                 elif count % 1000 == 0:
                     await asyncio.sleep(0)
         round.close()
+
+    async def _check(
+        self, job: Job, upstream: Upstream, request: Request, round: surveys.Round
+    ) -> Failure | None:
+        attempt = slots.begin(job, upstream, job.began)
+        try:
+            failure, exit_ip = await self._fetch(job, attempt, request)
+        except BaseException:  # a round that is cut short must keep no upstream's slot
+            slots.release(job, attempt)
+            slots.end_trial(job, attempt)
+            raise
+        round.record(job, attempt, failure, exit_ip)
+        return failure
 
     async def _fetch(self, job: Job, attempt: Attempt, request: Request) -> tuple[Failure | None, str | None]:
         exchange = Exchange(self._dialer, None, job, attempt, request)
