@@ -87,9 +87,10 @@ async def bulk(request: web.Request) -> web.Response:
         pool = backend.pool
         return {id: spec for spec in specs if (id := spec.id(pool.salt)) not in pool.upstreams}
 
-    if new := await asyncio.to_thread(identify):
-        await backend.store.add_imports(new)
-        await backend.apply_imports()
+    async with backend.importing:
+        if new := await asyncio.to_thread(identify):
+            await backend.store.add_imports(new)
+            await backend.apply_imports()
     skipped = [{"line": s.line, "reason": s.reason} for s in given.skipped[:MAX_SKIPPED]]
     counts = {"added": len(new), "unchanged": len(given.specs) - len(new)}
     return web.json_response(counts | {"skipped": skipped, "skipped_total": len(given.skipped)})

@@ -1,7 +1,8 @@
 """What the admin side is handed by the application."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aiohttp import web
 
@@ -20,6 +21,7 @@ class Backend:
     start_checks: Callable[[], None]
     problems: Callable[[], list[str]]  # with the sources
     gauges: Callable[[], dict[str, int]]  # what the data path has open
+    importing: asyncio.Lock = field(default_factory=asyncio.Lock)  # or two imports could both add an upstream
 
 
 BACKEND = web.AppKey("backend", Backend)

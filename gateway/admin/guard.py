@@ -56,6 +56,6 @@ def _check(request: web.Request, token: str | None) -> None:
 def _is_local(host: str) -> bool:
     try:
         name = URL(f"http://{host}").host or ""
-        return name == "localhost" or ip_address(name).is_loopback
+        return "@" not in host and (name == "localhost" or ip_address(name).is_loopback)
     except ValueError:
         return False

@@ -8,11 +8,17 @@ import * as tables from "./tables.js";
 
 const VIEWS = { upstream, request };
 const panel = byId("detail");
+let shown = null; // the hash of what the panel holds
 
 export function setUp(refresh) {
   window.onhashchange = refresh;
-  panel.onclose = () => history.replaceState(null, "", location.pathname);
-  panel.onclick = ({ clientX, detail: clicks }) => clicks && clientX < panel.offsetLeft && panel.close();
+  panel.onclose = () => {
+    if (location.hash === shown) history.replaceState(null, "", location.pathname);
+    shown = null;
+  };
+  panel.onclick = ({ target, clientX }) => {
+    if (target === panel && clientX < panel.offsetLeft) panel.close(); // on the backdrop
+  };
   byId("request-id").onkeydown = ({ key, target }) => {
     if (key === "Enter" && target.value.trim()) location.hash = `request/${encodeURIComponent(target.value.trim())}`;
   };
@@ -23,9 +29,10 @@ export async function update() {
   const [, kind, id] = hash.match(/^#(upstream|request)\/([^/?#\\.]+)$/) ?? [];
   if (!kind) return panel.close();
   const [title, ...body] = await get(`${kind}s/${id}`).then(VIEWS[kind], gone);
-  // A request that has aged out while it is being read stays on show.
-  if (hash !== location.hash || (!title && panel.open && kind === "request" && panel.dataset.shown === hash)) return;
-  panel.dataset.shown = hash;
+  const isOnShow = hash === shown;
+  const hasAgedOut = kind === "request" && !title; // it stays for as long as it is being read
+  if (hash !== location.hash || (isOnShow && (hasAgedOut || !panel.open))) return;
+  shown = hash;
   render(byId("detail-title"), title ?? "Not found");
   render(byId("detail-body"), body);
   if (!panel.open) panel.showModal();
