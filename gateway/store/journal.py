@@ -77,7 +77,6 @@ class Journal:
         waiting = max(len(self.facts), len(self._sessions), len(self.transitions), len(self._own_usage()))
         for _ in range(0, waiting, AT_ONCE):
             await self._write_some()
-        self._all_usage_due = False
 
     async def read_usage(self, tx: Transaction) -> None:
         """Daily limits count what earlier runs and other gateways have used."""
@@ -110,6 +109,7 @@ class Journal:
                 await self._write_pins(tx, undo.enter_context(_taken(self._sessions)))
                 await self._write_transitions(tx, undo.enter_context(self._transitions_taken()))
                 usage, day, written = self._own_usage(), self._day, self._written
+                self._all_usage_due = False
                 await tx.run_many(
                     """INSERT INTO usage VALUES (?, ?, ?, ?)
                     ON CONFLICT (day, pool, writer) DO UPDATE SET bytes = excluded.bytes""",
