@@ -30,11 +30,6 @@ def _show(request: Json) -> None:
 
     from gateway.cli import show
 
-    def outcome(attempt: Json) -> object:
-        if attempt["failure"]:
-            return show.text(attempt["failure"], "red")
-        return show.text("carried", "green") if attempt["upstream"] == request["upstream"] else "unfinished"
-
     show.facts(
         [
             ("Request", f"{request['id']}, at {request['at']}{', still open' * request['open']}"),
@@ -47,17 +42,14 @@ def _show(request: Json) -> None:
             ("Carried", decimal(request["bytes"]) if request["bytes"] else None),
         ]
     )
-    show.table(
-        ("Upstream", "Address", "Stage", "Outcome", ">Took", "Detail"),
-        [
-            (
-                attempt["upstream"],
-                attempt["address"] + " (hedge)" * attempt["hedge"],
-                attempt["stage"],
-                outcome(attempt),
-                show.milliseconds(attempt["elapsed_ms"]),
-                attempt["detail"],
-            )
-            for attempt in request["attempts"]
-        ],
-    )
+    for number, attempt in enumerate(request["attempts"], 1):
+        carried = not attempt["failure"] and attempt["upstream"] == request["upstream"]
+        outcome = "carried it" if carried else f"{attempt['failure'] or 'unfinished'} at {attempt['stage']}"
+        took = show.milliseconds(attempt["elapsed_ms"])
+        show.line()
+        show.line(
+            f"{number}. {attempt['upstream']} {attempt['address']}{' (hedge)' * attempt['hedge']}", "bold"
+        )
+        show.line(f"   {outcome}, after {took}", "green" if carried else "red")
+        if attempt["detail"]:
+            show.line(f"   {attempt['detail']}")

@@ -35,14 +35,18 @@ def facts(rows: Iterable[tuple[str, object]]) -> None:
     _print(grid)
 
 
-def table(headings: Sequence[str], rows: Sequence[Sequence[object]], total: int = 0) -> None:
+def table(headings: Sequence[str], rows: Sequence[Sequence[object]], total: int = 0, spare: int = 0) -> None:
     """A heading that starts with > is over numbers. The first column is never folded: it holds ids.
 
-    Columns with no values are left out, and so is a table with no rows.
+    Columns with no values are left out, and so is a table with no rows. The last `spare` columns are
+    left out too, as far as it takes to fit the terminal.
     """
     if not rows:
         return
     kept = [index for index in range(len(headings)) if any(row[index] is not None for row in rows)]
+    widths = {i: max(len(headings[i]), *(len(text(row[i])) for row in rows)) + 2 for i in kept}
+    while kept[-1] >= len(headings) - spare and sum(widths[i] for i in kept) > _console().width:
+        kept.pop()
     drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for index in kept:
         is_number = headings[index].startswith(">")

@@ -126,7 +126,7 @@ def _show_upstreams(listed: Json) -> None:
         )
         for upstream in listed["upstreams"]
     ]
-    show.table(("ID", "Upstream", "State", "Reason", ">Left", ">Latency", "Exit IP"), rows)
+    show.table(("ID", "Upstream", "State", "Reason", ">Left", ">Latency", "Exit IP"), rows, spare=2)
     if not listed["total"]:
         show.line()
         show.line("No upstreams to list.")

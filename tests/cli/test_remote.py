@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gateway.cli import show
 from gateway.demo.fleet import Mode
 from tests.kit import OK, free_port
 
@@ -136,3 +137,10 @@ async def test_no_gateway_or_no_way_in(world):
         code, output, errors = await world.cli("status", "--admin", *options)
         assert (code, output, errors.count("\n")) == (1, "", 1), errors
         assert said in errors
+
+
+@pytest.mark.parametrize(("width", "shown"), [(80, "ID State Exit"), (24, "ID State")])
+def test_spare_columns_make_way_on_a_narrow_terminal(monkeypatch, capsys, width, shown):
+    monkeypatch.setattr(show, "_PIPE_WIDTH", width)
+    show.table(("ID", "State", "Reason", "Exit"), [("0123456789ab", "eligible", None, "127.0.0.1")], spare=1)
+    assert capsys.readouterr().out.splitlines()[1].split() == shown.split()
