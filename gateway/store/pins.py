@@ -34,7 +34,7 @@ async def claim(tx: Transaction, sessions: Collection[Session]) -> None:
     # Have a standing pin read again, in case this gateway has seen it once and since forgotten it.
     names = [session.name for session in sessions]
     await tx.run(
-        f"UPDATE pins SET stamp = ? WHERE stamp < ? AND name IN ({marks(names)})", stamp, stamp, *names
+        f"UPDATE pins SET stamp = ? WHERE stamp != ? AND name IN ({marks(names)})", stamp, stamp, *names
     )
 
 

@@ -14,8 +14,16 @@ from gateway.store.database import Database, Row, StateError, Transaction
 SILENCE = 10.0  # a server that takes this long over one statement is taken to be down
 _SCHEMA_LOCK = 0x526F7461
 _DEFAULTS = {"application_name": "rotagate", "connect_timeout": 3}  # the URL may override them
-# A gateway that freezes while it holds the stamp must not stop the others for long.
-_SESSION = "SET idle_in_transaction_session_timeout = '5s'; SET lock_timeout = '8s'"
+_SESSION = ";".join(
+    (
+        # A gateway that freezes while it holds the stamp must not stop the others for long.
+        "SET idle_in_transaction_session_timeout = '5s'",
+        "SET lock_timeout = '8s'",
+        # Else the plan that is kept for "stamp > ?" reads the whole table, at every catch-up.
+        "SET enable_seqscan = off",
+        "SET jit = off",  # the line above makes the one-row tables look worth compiling for
+    )
+)
 _BAD_URL = "`state` is not a valid postgresql:// URL: check its form, and percent-encode its password"
 
 Connection = psycopg.AsyncConnection[Row]

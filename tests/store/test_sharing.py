@@ -201,3 +201,12 @@ async def test_gateways_can_start_together_on_an_empty_database(world, shared):
     assert shared.count("rotagate") == 1
     assert sum(gateway.gateway.store.leads for gateway in gateways) == 1
     assert max([(await status(gateway))["gateways"] for gateway in gateways]) == 5
+
+
+async def test_catching_up_does_not_read_every_session(world, shared):
+    site, gateway = await world.site(), await world.gateway([await world.upstream()], state=shared.location)
+    for name in range(30):
+        await gateway.exit_for(site.url(), user=f"session-{name}")
+    await gateway.stop()
+    reads = "SELECT seq_tup_read FROM pg_stat_user_tables WHERE relname = 'pins' AND n_tup_ins = 30"
+    assert await until(lambda: shared.sql(reads)) == [(0,)]
