@@ -15,7 +15,7 @@ from gateway.admin import inputs, listing, views
 from gateway.admin.backend import BACKEND, Backend
 from gateway.config.errors import ConfigError
 from gateway.config.lists.reader import read_list
-from gateway.policy import reports
+from gateway.policy import pinning, reports
 from gateway.policy.failures import Refused, printable
 from gateway.policy.options import country_code
 from gateway.policy.pool import Lease
@@ -162,13 +162,22 @@ async def sessions(request: web.Request) -> web.Response:
     return await listing.page("sessions", latest, partial(views.session, pool), len(pool.sessions.by_name))
 
 
+@routes.delete("/api/v1/sessions/{name}")
+async def end_session(request: web.Request) -> web.Response:
+    backend, name = request.app[BACKEND], request.match_info["name"]
+    await backend.store.catch_up()
+    pinning.end(backend.pool, name)
+    await backend.store.flush()
+    return web.json_response({"ended": name})
+
+
 @routes.post("/api/v1/reports")
 async def report(request: web.Request) -> web.Response:
     backend, given = request.app[BACKEND], await inputs.body(request, inputs.Report)
     pool, host = backend.pool, _host_of(given.site) if given.site else ""
     await backend.store.catch_up()
     if given.session:
-        verdict = reports.by_session(pool, given.session, host, given.retry_after)
+        verdict = reports.by_session(pool, given.session, host, given.retry_after, given.current)
     elif given.lease:
         verdict = reports.by_lease(pool, given.lease, host, given.retry_after)
     else:

@@ -82,6 +82,7 @@ class Report(Input):
     lease: Text | None = None
     request: Text | None = None
     retry_after: float | None = Field(None, ge=0)
+    current: bool = False
 
     @model_validator(mode="after")
     def _names_one_thing(self) -> Self:

@@ -89,10 +89,20 @@ class Client:
         lease: str | None = None,
         request: str | None = None,
         retry_after: float | None = None,
+        current: bool | None = None,
     ) -> Verdict:
-        """Say that a site, named by host or URL, has blocked one session, lease or request."""
-        body = _json(site=site, session=session, lease=lease, request=request, retry_after=retry_after)
+        """Say that a site, named by host or URL, has blocked one session, lease or request.
+
+        `current` vouches that the blocked request began after the session's last report.
+        """
+        blocked = {"session": session, "lease": lease, "request": request}
+        body = _json(site=site, retry_after=retry_after, current=current, **blocked)
         return self._call(Verdict, "POST", "/reports", body)
+
+    def end_session(self, name: str) -> None:
+        """Free its upstream now, rather than when it expires."""
+        with suppress(NotFound):
+            self._call(Record, "DELETE", _path("sessions", name))
 
     def _call(self, answer: type[Answer], method: str, path: str, body: bytes | None = None) -> Answer:
         url = self._url

@@ -46,6 +46,10 @@ class Lanes:
     def __init__(self) -> None:
         self._idle: list[Lane] = []
 
+    @property
+    def sessions(self) -> list[str]:
+        return [lane.session for lane in self._idle if lane.used_at > -inf]
+
     def add(self, count: int) -> None:
         self._idle += [Lane() for _ in range(count)]
 

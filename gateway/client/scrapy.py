@@ -48,6 +48,7 @@ class RotagateMiddleware:
         compressed = settings.getbool("COMPRESSION_ENABLED")
         self._decoder = HttpCompressionMiddleware.from_crawler(crawler) if compressed else None
         crawler.signals.connect(self._open_lanes, signals.spider_opened)
+        crawler.signals.connect(self._close_lanes, signals.spider_closed)
 
     @classmethod
     def from_crawler(cls, crawler: Crawler) -> Self:
@@ -58,6 +59,10 @@ class RotagateMiddleware:
         if not count:
             count = await run_in_thread(self._gateway.addresses, MAX_SESSIONS)
         self._lanes.add(count or SESSIONS)
+
+    async def _close_lanes(self) -> None:
+        """No lease can be had on an upstream that a session keeps."""
+        await run_in_thread(self._gateway.end, self._lanes.sessions)
 
     async def process_request(self, request: Request) -> None:
         scheme = urlparse_cached(request).scheme

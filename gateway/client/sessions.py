@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from math import inf
 from secrets import token_hex
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -64,7 +65,7 @@ class Gateway:
             return False
         wait = retry_after(headers, time.time())
         try:
-            self._client.report(urlsplit(url).hostname, session=session, retry_after=wait)
+            self._client.report(urlsplit(url).hostname, session=session, retry_after=wait, current=True)
         except RotagateError as error:
             now = time.monotonic()
             if isinstance(error, Unreachable):
@@ -74,6 +75,11 @@ class Gateway:
                 logger.warning("A block could not be reported: %s", error)
             return False
         return True
+
+    def end(self, sessions: Iterable[str]) -> None:
+        with suppress(RotagateError):  # they expire by themselves
+            for session in sessions:
+                self._client.end_session(session)
 
 
 def new_session_name() -> str:

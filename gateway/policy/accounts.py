@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 REJECTIONS = 5  # endpoints in a row that pause an account: more than a few revoked ones, far from a lockout
 SUSPICIOUS = 2  # from this many in a row, the endpoint that last worked is asked next
 VERDICT_TIME = 0.5  # a rejection comes within this long, or is not coming
+MOST_SILENT = 500
 FIRST_TRIAL = 2.0
 
 
@@ -26,7 +27,7 @@ class Pause(NamedTuple):
 
 
 class Account:
-    __slots__ = ("_asked", "delegate", "key", "members", "pause", "rejected", "working")
+    __slots__ = ("_asked", "_silent", "delegate", "key", "members", "pause", "rejected", "working")
 
     def __init__(self, key: str) -> None:
         self.key = key
@@ -35,6 +36,7 @@ class Account:
         self.rejected: tuple[Upstream, ...] = ()  # since then
         self.pause: Pause | None = None
         self.delegate: Upstream | None = None  # the endpoint that is to settle the matter
+        self._silent = 0
         self._asked: deque[float] | None = None
 
     @property
@@ -47,21 +49,25 @@ class Account:
         asked = self._asked
         while asked and asked[0] + VERDICT_TIME <= now:
             asked.popleft()
-        if asked and len(asked) + len(self.rejected) >= REJECTIONS:
+        if asked and len(asked) + len(self.rejected) >= REJECTIONS + self._silent:
             return asked[0] + VERDICT_TIME
         return now
 
     def ask(self, now: float) -> None:
         if self._asked is None:
-            self._asked = deque(maxlen=REJECTIONS)
+            self._asked = deque(maxlen=REJECTIONS + MOST_SILENT)
         self._asked.append(now)
 
-    def unask(self) -> None:
-        if self._asked:
+    def unask(self, failure: Failure) -> None:
+        """An attempt has failed. Silent endpoints make room for more, or a dead list would take hours."""
+        if failure.timed_out:
+            self._silent = min(self._silent + 1, MOST_SILENT)
+        elif self._asked:
             self._asked.popleft()
 
     def reject(self, upstream: "Upstream", failure: Failure, now: float, rules: Rules) -> bool:
         """Count a rejection. True if it pauses the account."""
+        self._silent = 0
         if self.pause:
             return False
         if upstream not in self.rejected:

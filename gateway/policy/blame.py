@@ -16,6 +16,8 @@ from gateway.policy.upstreams import Shelf, Upstream
 
 def assign(job: Job, attempt: Attempt, failure: Failure, now: float) -> None:
     pool, upstream, blame = job.pool, attempt.upstream, failure.blame
+    if upstream.account:
+        upstream.account.unask(failure)
     if blame in (Blame.UNCLEAR, Blame.BODY):
         job.site.failed_through(upstream)
         if blame is Blame.BODY or not upstream.proven:
@@ -28,8 +30,6 @@ def assign(job: Job, attempt: Attempt, failure: Failure, now: float) -> None:
         _cool_pair(pool, slots.country_site(job.options.country), upstream, failure, attempt.began)
     elif blame is not Blame.NOBODY and blame is not Blame.PAIR:
         charge(pool, upstream, attempt.health, failure, now)
-    if upstream.account:
-        upstream.account.unask()
     slots.end_trial(job, attempt)
 
 
@@ -68,6 +68,8 @@ def judge_doubts(job: Job) -> None:
             continue
         if _is_witnessed(job, attempt, attempt.failure):
             _convict(job, attempt, attempt.failure)
+        elif job.site.failing == (attempt.upstream,) and not attempt.upstream.trouble:
+            attempt.upstream.stumbled()  # no proof, but no other is failing there: try those first
         slots.end_trial(job, attempt)
 
 
@@ -82,7 +84,7 @@ def _is_witnessed(job: Job, attempt: Attempt, failure: Failure) -> bool:
         if any(other.upstream is not upstream and _is_doubt(other) for other in job.attempts):
             return False  # this very request fails through others too
         witness = site.last_whole if body else site.last_answer
-        if witness is None or witness.stage_began < attempt.began:
+        if witness is None or witness.began < attempt.began:
             return False
     # One that was nearly as slow shows only that the site is slow.
     as_slow = failure.timed_out and 2 * witness.took > (attempt.elapsed or 0)

@@ -44,7 +44,7 @@ class Attempt:
         self.block: Block | None = None  # the expired one that it is the probe for
         self.failure: Failure | None = None
         self.elapsed: float | None = None
-        self.took = inf  # how long the target's answer was waited for, if it came
+        self.took = 0.0  # its longest wait for something that then came
 
     def enter(self, stage: Stage, now: float) -> None:
         self.stage, self.stage_began = stage, now

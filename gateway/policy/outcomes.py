@@ -13,20 +13,24 @@ def opened(job: Job, attempt: Attempt) -> None:
     """The upstream has agreed to a tunnel. That proves its credentials, and nothing about the target."""
     now = job.pool.clock()
     blame.accepted(job.pool, attempt.upstream, now)
-    _timed(job, attempt, Stage.HANDSHAKE, now - attempt.began, now)
+    attempt.took = now - attempt.began
+    _timed(job, attempt, Stage.HANDSHAKE, attempt.took, now)
     attempt.enter(Stage.TUNNEL, now)
 
 
 def answered(job: Job, attempt: Attempt, trouble: Failure | None = None) -> None:
     """The target's first bytes or its response head have come. `trouble` is an error status or a block."""
     pool, upstream, now = job.pool, attempt.upstream, job.pool.clock()
-    attempt.took, attempt.elapsed = now - attempt.stage_began, now - attempt.began
+    stage, waited = Stage.RESPONSE, now - attempt.began
+    attempt.elapsed = waited
+    if attempt.stage is Stage.TUNNEL:
+        stage, waited = Stage.TUNNEL, now - attempt.stage_began
+    attempt.took = max(attempt.took, waited)
     blame.accepted(pool, upstream, now)
     blame.acquit(pool, upstream, attempt.health, now, proof=trouble is None)
     if trouble is None:
         upstream.successes += 1
-        stage = Stage.TUNNEL if attempt.stage is Stage.TUNNEL else Stage.RESPONSE
-        _timed(job, attempt, stage, attempt.took if stage is Stage.TUNNEL else attempt.elapsed, now)
+        _timed(job, attempt, stage, waited, now)
     else:
         attempt.failure = trouble
         pool.tally.failures[trouble.kind] += 1

@@ -7,9 +7,10 @@ it is settled: it moves only when it has failed twice running and another upstre
 from typing import NamedTuple
 
 from gateway.policy.events import SessionChanged
-from gateway.policy.failures import REJECTED, Blame, Failure, Kind, Refused, Stage
+from gateway.policy.failures import REJECTED, Blame, Failure, Kind, Refused, Stage, printable
 from gateway.policy.health import State
 from gateway.policy.jobs import Attempt, Job, Role
+from gateway.policy.pool import Pool
 from gateway.policy.search import POLL, TRIAL_WAIT, Wait, search
 from gateway.policy.sessions import SAVE_EVERY, Session
 from gateway.policy.slots import admits, begin, has_room
@@ -54,6 +55,16 @@ def pick(job: Job, session: Session, now: float) -> Attempt | Wait | Claim:
     if isinstance(picked, Attempt):
         session.first_tries += (picked,)
     return picked
+
+
+def end(pool: Pool, name: str) -> None:
+    """Free a session's upstream now, as thirty minutes unused would."""
+    if (session := pool.sessions.by_name.get(name)) is None:
+        raise Refused(404, f"unknown session '{printable(name, 60)}'")
+    sides = (pool.sessions.by_name.get(side) for side in (session.detours or {}).values())
+    for ended in (session, *filter(None, sides)):
+        ended.home = None
+        pool.pin(ended, None)
 
 
 def is_current(session: Session, attempt: Attempt) -> bool:

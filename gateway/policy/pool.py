@@ -78,7 +78,7 @@ class Pool:
         self.usual = {stage: Usual() for stage in Stage}
         self.gambles = Ration(burst=10, per_job=0.03, per_second=0.5)  # only lost ones count
         self.hedges = Ration(burst=200, per_job=0.2, per_second=2)
-        self.throttled_at = -inf
+        self.throttled_at = self.gamble_lost_at = -inf
         self.day = int(utc() // DAY)
         self.everything = View(None, None, ())
         self.views: dict[tuple[str | None, str | None], View] = {(None, None): self.everything}

@@ -11,6 +11,7 @@ from gateway.policy.sessions import Session
 from gateway.policy.sites import Site
 from gateway.policy.upstreams import Upstream
 
+REPORTED = "reported by a client"
 LATE = 2.0  # how long after a move the session's other requests may still be reporting the old block
 
 
@@ -20,7 +21,8 @@ class Verdict(NamedTuple):
     moved: bool
 
 
-def by_session(pool: Pool, name: str, host: str, retry_after: float | None) -> Verdict:
+def by_session(pool: Pool, name: str, host: str, retry_after: float | None, current: bool = False) -> Verdict:
+    """`current`: the reporter knows that the blocked request began after its last report."""
     site, session = pool.sites.of(host), pool.sessions.by_name.get(name)
     if session is None:
         raise Refused(404, f"unknown session '{printable(name, 60)}'")
@@ -28,7 +30,7 @@ def by_session(pool: Pool, name: str, host: str, retry_after: float | None) -> V
         session = pool.sessions.by_name.get(session.detours[site.name], session)
     upstream = pool.upstreams.get(session.upstream or "")
     unvisited = session.visited is not None and site.name not in session.visited
-    if upstream is None or unvisited or pool.clock() < session.deaf_until:
+    if upstream is None or unvisited or (pool.clock() < session.deaf_until and not current):
         return Verdict(site.name, None, False)
     return _blocked(pool, site, upstream, retry_after, pool.clock(), session)
 
@@ -58,7 +60,7 @@ def _blocked(
     session: Session | None = None,
     reporter: Job | None = None,
 ) -> Verdict:
-    failure = Failure(Kind.TARGET_BLOCKED, Stage.TUNNEL, "reported by a client", retry_after=retry_after)
+    failure = Failure(Kind.TARGET_BLOCKED, Stage.TUNNEL, REPORTED, retry_after=retry_after)
     pool.tally.failures[failure.kind] += 1
     blame.block(pool, site, upstream, failure, began)
     moved = session is not None and not session.strict

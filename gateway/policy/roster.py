@@ -15,11 +15,11 @@ from gateway.policy.upstreams import Record, Upstream
 
 KEEP_ABSENT = 7 * 86400.0
 MAX_ABSENT = 200_000
-_STEP = 500
+_STEP = 100
 
 
 def reconcile(pool: Pool, rules: Rules, specs: Iterable[Spec]) -> Iterator[None]:
-    """Yields every few hundred upstreams, so that the caller can let traffic through.
+    """Yields every hundred upstreams, so that the caller can let traffic through.
 
     Where two specs are the same upstream, the first wins.
     """
@@ -59,7 +59,7 @@ def _changes(pool: Pool, rules: Rules, specs: Iterable[Spec]) -> Iterator[None]:
                 pool.set_health(upstream, health.disabled(upstream.health, pool.clock()))
         yield
 
-    shrunk: set[Account] = set()
+    shrunk = set(pool.paused)  # the store may have loaded the pause of an account that is no longer listed
     for upstream in list(pool.upstreams.values()):
         if upstream.id not in wanted:
             _leave(pool, upstream)
@@ -69,7 +69,7 @@ def _changes(pool: Pool, rules: Rules, specs: Iterable[Spec]) -> Iterator[None]:
     for account in shrunk:
         account.members = [member for member in account.members if member.id in wanted]
         if not account.members:
-            del pool.accounts[account.key]
+            pool.accounts.pop(account.key, None)
             pool.paused.discard(account)
         yield
     for id in succeeded:

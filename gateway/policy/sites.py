@@ -27,7 +27,7 @@ class Pace:
 
 class Site:
     __slots__ = (
-        "_failed", "_hedges", "blocks", "bytes", "cost", "failures", "last_answer", "last_whole", "name",
+        "failing", "_hedges", "blocks", "bytes", "cost", "failures", "last_answer", "last_whole", "name",
         "paces", "recovered_at", "requests", "rule", "usual",
     )  # fmt: skip
 
@@ -39,7 +39,7 @@ class Site:
         self.last_answer: Attempt | None = None  # witnesses: the last attempt that got an answer...
         self.last_whole: Attempt | None = None  # ...and the last that got a whole body
         self.recovered_at = -inf  # the end of its last outage
-        self._failed: tuple[Upstream, ...] = ()
+        self.failing: tuple[Upstream, ...] = ()  # since its last answer
         self._hedges: Ration | None = None
         self.requests = self.failures = self.blocks = self.bytes = 0
         self.cost = 0.0
@@ -52,15 +52,15 @@ class Site:
         return self._hedges
 
     def failed_through(self, upstream: Upstream) -> None:
-        if upstream not in self._failed:
-            self._failed = (*self._failed[-255:], upstream)
+        if upstream not in self.failing:
+            self.failing = (*self.failing[-255:], upstream)
 
     def answered(self, attempt: "Attempt", now: float) -> None:
-        if self._failed:
+        if self.failing:
             # A witness that was failing here along with others shows only that the site is back.
-            if len(self._failed) > 1 and attempt.upstream in self._failed:
+            if len(self.failing) > 1 and attempt.upstream in self.failing:
                 self.recovered_at = now
-            self._failed = ()
+            self.failing = ()
         self.last_answer = attempt
 
 

@@ -33,7 +33,9 @@ def is_exclusive(upstream: Upstream) -> bool:
 
 def is_forfeit(job: Job, upstream: Upstream) -> bool:
     """Whether even an open tunnel must give it up: it is leased to another, or at its daily limit."""
-    return upstream.shelf is None and (upstream.meter.spent or job.pool.leased.get(upstream.id) is not job.lease)
+    return upstream.shelf is None and (
+        upstream.meter.spent or job.pool.leased.get(upstream.id) is not job.lease
+    )
 
 
 def is_blocked(job: Job, upstream: Upstream, now: float) -> bool:
@@ -111,9 +113,12 @@ def end_trial(job: Job, attempt: Attempt) -> None:
     if attempt.block:
         attempt.block.probe = None
         attempt.block = None
-    if attempt.role is Role.GAMBLE and (not attempt.failure or attempt.failure.blame is Blame.NOBODY):
+    if attempt.role is Role.GAMBLE:
         attempt.role = Role.ORDINARY
-        job.pool.gambles.refund()
+        if attempt.failure and attempt.failure.blame is not Blame.NOBODY:
+            job.pool.gamble_lost_at = job.pool.clock()
+        else:
+            job.pool.gambles.refund()
     if job.pool.wake:
         job.pool.wake()
 

@@ -65,7 +65,7 @@ def choose_for_session(job: Job, tier: Tier, now: float) -> Choice | None:
 
 
 def _has_gambled(job: Job) -> bool:
-    return any(not a.upstream.proven or a.role is Role.GAMBLE for a in job.attempts)
+    return any(not a.upstream.proven or a.health.state is not State.ELIGIBLE for a in job.attempts)
 
 
 def _is_due(job: Job, upstream: Upstream, tier: Tier) -> bool:

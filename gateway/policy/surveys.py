@@ -12,15 +12,18 @@ from gateway.policy.pool import Pool
 from gateway.policy.upstreams import Shelf, Upstream
 
 SCREENED_AHEAD = 512  # screening pauses while this many are waiting for their first request
+SOUND_AFTER = 10.0  # seconds without a lost gamble
 LONG_LIST = 200
 
 
 def to_screen(pool: Pool, most: int) -> Iterator[Upstream]:
-    """A pool that one request's attempts can cover needs no screening."""
-    if len(pool.upstreams) > pool.rules.budget.attempts and not pool.network.outage:
-        for tier in pool.everything.tiers:
-            if len(tier.rings[Shelf.SCREENED].items) < SCREENED_AHEAD:
-                yield from tier.rings[Shelf.NEW].walk(most)
+    """Not a pool that one request's attempts can cover, nor the rest of a list that is proving sound."""
+    if len(pool.upstreams) <= pool.rules.budget.attempts or pool.network.outage:
+        return
+    sound = pool.clock() > pool.gamble_lost_at + SOUND_AFTER
+    for tier in pool.everything.tiers:
+        if len(tier.rings[Shelf.SCREENED].items) + sound * len(tier.ready.items) < SCREENED_AHEAD:
+            yield from tier.rings[Shelf.NEW].walk(most)
 
 
 def must_speak(pool: Pool, upstream: Upstream) -> bool:
@@ -88,7 +91,7 @@ class Round:
         attempt.failure, attempt.elapsed, upstream.checked_at = failure, now - attempt.began, now
         slots.release(job, attempt)
         if failure and upstream.account:
-            upstream.account.unask()
+            upstream.account.unask(failure)
         if failure is None:
             self._url_works = True
             blame.accepted(pool, upstream, now)

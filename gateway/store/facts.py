@@ -15,13 +15,13 @@ from gateway.policy.events import Evict
 from gateway.policy.health import UNTOUCHED, Health, State
 from gateway.policy.jobs import Job
 from gateway.policy.pool import Memory, Pool
+from gateway.policy.reports import REPORTED
 from gateway.policy.spec import Spec
 from gateway.policy.upstreams import Record
 from gateway.store.database import Transaction
 
 HEALTH, HOLD, RECORD, BLOCK, PAUSE, IMPORT = "health", "hold", "record", "block", "pause", "import"
 WEEK = roster.KEEP_ABSENT
-REPORTED = "reported by a client"
 _SPEC_FIELDS = [(field.name, field.default) for field in fields(Spec)]
 
 Body = dict[str, Any] | None

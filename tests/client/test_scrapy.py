@@ -200,3 +200,8 @@ async def test_every_page_is_fetched_from_a_site_that_limits_and_bans(world, run
     result = await benchmark.crawl(world, scene, run)
     assert result.pages == 100
     assert 2 <= result.wasted < 200
+
+
+async def test_a_finished_crawl_leaves_its_upstreams_free_for_leases(world, gateway, site, upstreams):
+    await crawl(world, gateway, [site.url(f"/{n}", tls=True) for n in range(8)])
+    assert [(await gateway.api("/leases", "POST")).status for _ in upstreams] == [201] * 4

@@ -18,7 +18,13 @@ from tests.policy.bench import Bench
 
 DAY = 86400
 SITES = ["a.test", "b.test", "c.test"]
-FAULTS = [Kind.CONNECT_REFUSED, Kind.PROXY_AUTH, Kind.HANDSHAKE_TIMEOUT, Kind.TUNNEL_REFUSED, Kind.RESPONSE_TIMEOUT]
+FAULTS = [
+    Kind.CONNECT_REFUSED,
+    Kind.PROXY_AUTH,
+    Kind.HANDSHAKE_TIMEOUT,
+    Kind.TUNNEL_REFUSED,
+    Kind.RESPONSE_TIMEOUT,
+]
 
 
 class Day(Bench):
@@ -118,5 +124,7 @@ def test_the_promises_hold_through_a_day_of_faults(seed, strategy):
     assert day.results[True, False] > 100
     assert day.results[False, False] < 0.03 * day.results[False, True]
     # 6: two hours after the last fault, every upstream is back, and nothing is left held.
-    assert {(u.health.state, u.active, u.overdue, u.trial) for u in day.upstreams} == {(State.ELIGIBLE, 0, 0, None)}
+    assert {(u.health.state, u.active, u.overdue, u.trial) for u in day.upstreams} == {
+        (State.ELIGIBLE, 0, 0, None)
+    }
     assert not day.pool.paused

@@ -60,5 +60,7 @@ def test_a_cooldown_ends_at_its_deadline_and_no_sooner():
 
 def test_rejected_credentials_cool_for_the_maximum_and_throttling_briefly():
     kinds = (Kind.PROXY_AUTH, Kind.PROXY_QUOTA, Kind.PROXY_THROTTLED)
-    waits = [health.charged(UNTOUCHED, Failure(kind, Stage.HANDSHAKE, ""), 0, RULES, 0).until for kind in kinds]
+    waits = [
+        health.charged(UNTOUCHED, Failure(kind, Stage.HANDSHAKE, ""), 0, RULES, 0).until for kind in kinds
+    ]
     assert waits == [300, 300, 1]

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from gateway.policy import blame, health, outcomes, picking, sessions, sites, strategies
+from gateway.policy import blame, health, outcomes, picking, roster, sessions, sites, strategies
+from gateway.policy.accounts import Pause
 from gateway.policy.failures import Failure, Kind, Refused, Stage
 from gateway.policy.health import State
-from gateway.policy.jobs import Role
+from gateway.policy.jobs import Attempt, Role
 from tests.policy.bench import Bench, specs
 
 
@@ -155,6 +156,23 @@ def test_a_corrected_password_is_usable_at_once_but_stays_disabled_if_it_was():
     bench.pool.set_health(bench.upstreams[1], health.disabled(bench.upstreams[1].health, bench.now))
     bench.load([replace(spec, password="right") for spec in wrong])
     assert [upstream.health.state for upstream in bench.upstreams] == [State.ELIGIBLE, State.DISABLED]
+
+
+def test_a_stored_pause_of_an_unlisted_account_is_dropped():
+    bench = Bench([])
+    bench.pool.set_pause(roster.account_of(bench.pool, "key"), Pause("proxy_auth", "handshake", "", 0, 1, 0))
+    bench.load(specs(1))
+    assert not bench.pool.paused
+
+
+def test_silent_endpoints_of_an_untried_account_are_not_gone_through_five_at_a_time():
+    bench = Bench(specs(200, username="al", password="pw"))
+    for room in (5, 10, 20):
+        picks = [(job, picking.pick(job)) for job in [bench.job() for _ in range(50)]]
+        begun = [pick for pick in picks if isinstance(pick[1], Attempt)]
+        assert len(begun) == room
+        for job, attempt in begun:
+            bench.fail(job, attempt, Kind.HANDSHAKE_TIMEOUT, seconds=1, timed_out=True)
 
 
 def test_a_session_lasts_thirty_minutes_from_its_last_use():

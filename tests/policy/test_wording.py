@@ -68,7 +68,13 @@ def test_block_signs(status, headers, blocked):
 
 @pytest.mark.parametrize(
     ("value", "seconds"),
-    [("120", 120), ("Thu, 01 Jan 1970 00:02:00 GMT", 20), ("Thu, 01 Jan 1970 00:00:00 GMT", 0), ("-1", None), ("²", None)],
+    [
+        ("120", 120),
+        ("Thu, 01 Jan 1970 00:02:00 GMT", 20),
+        ("Thu, 01 Jan 1970 00:00:00 GMT", 0),
+        ("-1", None),
+        ("²", None),
+    ],
 )
 def test_retry_after(value, seconds):
     assert retry_after({"retry-after": value}, utc_now=100) == seconds
