@@ -280,7 +280,7 @@ class World(AsyncExitStack):
         return site
 
     async def script(self, handler, host="127.0.0.1"):
-        """A raw server that runs `handler(reader, writer)` on each connection, then closes it. Returns its port."""
+        """The port of a raw server that runs `handler(reader, writer)` on each connection."""
 
         async def serve(reader, writer):
             self.callback(writer.transport.abort)

@@ -80,7 +80,10 @@ async def test_a_port_in_use_is_a_plain_error(world, key):
     listeners = dict.fromkeys(["listen", "session_listen", "admin_listen"], "127.0.0.1:0")
     config = world.write_config([], **listeners | {key: f"127.0.0.1:{port}"})
     code, _, errors = await world.cli("serve", "--config", config)
-    assert (code, errors) == (1, f"rotagate: cannot listen on 127.0.0.1:{port} ({key}): address already in use\n")
+    assert (code, errors) == (
+        1,
+        f"rotagate: cannot listen on 127.0.0.1:{port} ({key}): address already in use\n",
+    )
 
 
 async def test_it_will_not_listen_beyond_loopback_without_a_password(world):
@@ -97,13 +100,19 @@ async def test_the_log_has_a_line_for_each_transition_and_failure_and_is_bounded
     lines = gateway.log.split("NO_PROXY")[1].splitlines()[2:]
     assert "eligible -> cooling for" in lines[0]
     assert "connect_refused at connect" in lines[0]
-    assert f"request {first.json['request']} GET site.test:80 502: 1 attempt failed (connect_refused)" in lines[1]
+    assert (
+        f"request {first.json['request']} GET site.test:80 502: 1 attempt failed (connect_refused)"
+        in lines[1]
+    )
     assert len(lines) < 110
     assert "private" not in gateway.log
 
 
 async def test_the_json_access_log_has_every_request(world):
-    site, gateway = await world.site(), await world.process([await world.upstream()], args=["--log-json", "--access-log"])
+    site, gateway = (
+        await world.site(),
+        await world.process([await world.upstream()], args=["--log-json", "--access-log"]),
+    )
     replies = [await gateway.get(site.url()) for _ in range(60)]
     await gateway.stop()
     lines = [json.loads(line) for line in gateway.log.splitlines() if line.startswith("{")]
@@ -126,7 +135,9 @@ async def test_no_password_is_in_any_output_with_debug_logging_on(world):
     output = ""
     for tls in (False, True):
         output += repr(await gateway.get(site.url(tls=tls), user="user", password="cl13nt-pw"))
-    output += repr(await gateway.raw(f"GET http://a/ HTTP/1.1\r\nProxy-Authorization\x01: {token}\r\n\r\n".encode()))
+    output += repr(
+        await gateway.raw(f"GET http://a/ HTTP/1.1\r\nProxy-Authorization\x01: {token}\r\n\r\n".encode())
+    )
     for path in ("/status", "/requests", "/transitions", "/sites", "/../../metrics", "/upstreams"):
         output += (await gateway.api(path)).body.decode()
     await gateway.stop()
@@ -174,7 +185,9 @@ async def test_out_of_ports_blames_no_one(world, monkeypatch):
     async def no_port(*args):
         raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
 
-    monkeypatch.setattr(dialer.Dialer, "_dial", no_port)  # using up the machine's ports would break other tests
+    monkeypatch.setattr(
+        dialer.Dialer, "_dial", no_port
+    )  # using up the machine's ports would break other tests
     reply = await gateway.get("http://site.test/")
     assert (reply.status, reply.failures) == (503, ["local_resource"])
     assert await gateway.states() == ["eligible"] * 3

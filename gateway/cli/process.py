@@ -40,8 +40,8 @@ def tune_for_traffic() -> None:
     """Keep the garbage collector and the list-parsing thread from holding up requests."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000, 20, 100)
-    sys.setswitchinterval(0.001)
+    gc.set_threshold(10_000, 2, 200)
+    sys.setswitchinterval(0.0002)
 
 
 def on_signals(stop: Callable[[bool], None], reload: Callable[[], None]) -> None:

@@ -69,9 +69,7 @@ async def run_gateway(
         if not beside.cancel():
             beside.result()
         if busy := gateway.proxy.busy:
-            log.info(
-                "stopping: up to %gs for %d open; signal again to exit now", gateway.grace, busy
-            )
+            log.info("stopping: up to %gs for %d open; signal again to exit now", gateway.grace, busy)
 
 
 def address_of(gateway: "Gateway", key: str) -> str:

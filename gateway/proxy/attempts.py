@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from math import inf
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from gateway.policy import hedging, outcomes
 from gateway.policy.evidence import failure_names
@@ -11,6 +11,7 @@ from gateway.policy.failures import Failed, Kind, Refused
 from gateway.policy.jobs import Attempt, Job
 from gateway.proxy.queue import Queue
 from gateway.proxy.tasks import Tasks
+from gateway.upstream.alarms import Alarm, Alarms
 
 HALF_CLOSE = 1.0  # a client that has shut its side is taken for half-closed until the job is this old
 
@@ -24,17 +25,22 @@ class Caller(Protocol):
     def eof(self) -> bool: ...
 
 
+class Hedger(NamedTuple):
+    tasks: Tasks
+    alarms: Alarms
+
+
 Result = TypeVar("Result", bound=Closable)
 
 
 class Attempts(Generic[Result]):
     """Runs `step` through one upstream after another until it returns. `step` raises `Failed` to go on.
 
-    With `tasks`, attempts run in the background, so that a late one can be hedged, and one that is
+    With a `hedger`, attempts run in the background, so that a late one can be hedged, and one that is
     overtaken or abandoned can run on to be judged.
     """
 
-    __slots__ = ("_changed", "_client", "_job", "_over", "_queue", "_running", "_step", "_tasks", "_won")
+    __slots__ = ("_changed", "_client", "_job", "_over", "_queue", "_running", "_step", "_hedger", "_won")
 
     def __init__(
         self,
@@ -42,9 +48,9 @@ class Attempts(Generic[Result]):
         step: Callable[[Attempt], Awaitable[Result]],
         client: Caller,
         queue: Queue,
-        tasks: Tasks | None = None,
+        hedger: Hedger | None = None,
     ) -> None:
-        self._job, self._step, self._client, self._queue, self._tasks = job, step, client, queue, tasks
+        self._job, self._step, self._client, self._queue, self._hedger = job, step, client, queue, hedger
         self._running: list[Attempt] = []
         self._won: tuple[Attempt, Result] | None = None
         self._over = False
@@ -55,16 +61,16 @@ class Attempts(Generic[Result]):
         job, attempt = self._job, first
         try:
             while not self._won:
-                if self._running:
-                    attempt = await self._hedge()
+                if self._running and self._hedger:
+                    attempt = await self._hedge(self._hedger.alarms)
                 elif attempt is None:
                     attempt = self._pick() or await self._queue.wait(job, self._check_client)
                 if attempt:
                     self._running.append(attempt)
-                    if self._tasks is None:
+                    if self._hedger is None:
                         await self._try(attempt)
                     else:
-                        self._tasks.spawn(self._try(attempt))
+                        self._hedger.tasks.spawn(self._try(attempt))
                     attempt = None
         except Refused as refused:
             raise _explained(job, refused) from None
@@ -103,19 +109,17 @@ class Attempts(Generic[Result]):
             self._running.remove(attempt)
             self._notify()
 
-    async def _hedge(self) -> Attempt | None:
+    async def _hedge(self, alarms: Alarms) -> Attempt | None:
         """A hedge if one is due. Otherwise waits until one may be, or until an attempt ends."""
         due = inf if self._has_left() else hedging.consider(self._job, self._running)
         if isinstance(due, Attempt):
             return due
-        loop = asyncio.get_running_loop()
-        self._changed = loop.create_future()
-        timer = loop.call_later(due - self._job.pool.clock() + 0.001, self._notify) if due < inf else None
+        self._changed, alarm = alarms.loop.create_future(), Alarm(alarms, lambda: due, self._notify)
+        alarm.set()
         try:
             await self._changed
         finally:
-            if timer:
-                timer.cancel()
+            alarm.cancel()
         return None
 
     def _notify(self) -> None:

@@ -131,7 +131,7 @@ class Checker:
                 while not exchange.body.done and len(echo) < MAX_ECHO:
                     echo += await exchange.read()
             except TimeoutError as error:
-                raise diagnose(job, attempt, error) from None
+                raise Failed(diagnose(job, attempt, error)) from None
             finally:
                 exchange.close()
         except Failed as failed:

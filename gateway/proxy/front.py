@@ -17,6 +17,7 @@ from aiohttp.http import HttpProcessingError, HttpVersion11, RawRequestMessage
 from aiohttp.http_exceptions import BadHttpMethod, InvalidHeader, InvalidURLError, LineTooLong
 
 from gateway.proxy.replies import plain_error
+from gateway.upstream.alarms import Alarms
 from gateway.upstream.link import Link, close
 
 MAX_HEAD = 128 * 1024
@@ -39,6 +40,10 @@ class Client:
     @property
     def speaks_http11(self) -> bool:
         return self.message.version >= HttpVersion11
+
+    @property
+    def gone(self) -> bool:
+        return self.connection.transport is None or self.connection.transport.is_closing()
 
     def write(self, data: bytes) -> None:
         transport = self.connection.transport
@@ -94,14 +99,20 @@ class Connection(web.RequestHandler):
         return not self._messages and (self._waiter is not None or not self._request_count)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._keepalive_timeout = 0  # the first request's timer is `Front.expire`
-        super().connection_made(transport)
-        self._front.admit(self)
+        """aiohttp's own starts a task, which a connection that becomes a tunnel would never need."""
+        self.transport = cast(asyncio.Transport, transport)
+        self._front.admit(self, self.transport)
 
-    async def start(self) -> None:
-        self._keepalive_timeout = KEEP_ALIVE
-        if self._manager:  # else it was closed or handed over before its task began
-            await super().start()
+    def _begin(self) -> None:
+        message, content = self._messages[0]
+        if isinstance(message, RawRequestMessage) and message.method == "CONNECT":
+            self._front.on_connect(Client(message, content, self))
+        else:
+            self._task_handler = self._loop.create_task(self._serve())
+
+    async def _serve(self) -> None:
+        if self._manager:  # else the client left before this task's first step
+            await self.start()
 
     def data_received(self, data: bytes) -> None:
         count, body = self._request_count, self._newest
@@ -116,6 +127,8 @@ class Connection(web.RequestHandler):
             message, self._newest = self._messages[-1]
             if in_body and body and not isinstance(message, RawRequestMessage):
                 body.set_exception(message.exc)  # aiohttp would leave its reader waiting
+            if not count:
+                self._begin()
         elif data and not in_body and not self._upgraded:
             self._head_bytes += len(data)
             if self._head_bytes > MAX_HEAD:
@@ -131,7 +144,8 @@ class Connection(web.RequestHandler):
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._front.waiting.pop(self, None)
-        self._current_request = None
+        self._current_request = self._newest = None
+        self._messages.clear()  # bodies point back here, and would leave a cycle to collect
         super().connection_lost(exc)
 
     async def finish_response(self, request: Any, resp: Any, start_time: float | None) -> tuple[Any, bool]:
@@ -161,7 +175,7 @@ class Connection(web.RequestHandler):
             hang_up(self.detach(b""), plain_error(status, why))
 
     def detach(self, unread: bytes) -> Link:
-        transport, link = self.transport, Link(self._loop)
+        transport, link = self.transport, Link(self._front.alarms)
         if transport is None:
             raise ConnectionResetError("the client has gone")
         link.connection_made(transport)
@@ -179,12 +193,14 @@ class Front(web.Server):
 
     def __init__(
         self,
+        alarms: Alarms,
         on_request: Callable[[Client], Awaitable[Client]],
+        on_connect: Callable[[Client], None],
         on_socks: Callable[[Link], None],
         make_room: Callable[[], bool],
     ) -> None:
         super().__init__(cast(Any, on_request), request_factory=cast(Any, Client), handler_cancellation=True)
-        self.on_socks, self._make_room = on_socks, make_room
+        self.alarms, self.on_connect, self.on_socks, self._make_room = alarms, on_connect, on_socks, make_room
         self.waiting: dict[Connection, float] = {}  # for a head, since when; the longest first
 
     def __call__(self) -> Connection:
@@ -196,8 +212,9 @@ class Front(web.Server):
     def __bool__(self) -> bool:
         return True
 
-    def admit(self, newcomer: Connection) -> None:
+    def admit(self, newcomer: Connection, transport: asyncio.Transport) -> None:
         """When descriptors run short, a client that is saying nothing makes room for one that may."""
+        self.connection_made(newcomer, transport)
         if not self._make_room():
             others = (*islice(self.waiting, 1), *islice(self._connections, 64))
             quiet = next(

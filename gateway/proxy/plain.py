@@ -47,7 +47,7 @@ class Fetch:
         reused = exchange.send_on_idle()
         if not reused:
             await exchange.send()
-            if not client.content.at_eof():
+            if client.message.chunked or not client.content.at_eof():
                 self._upload = Upload(client, exchange)
         try:
             await exchange.receive(self._pass_interim, reused=reused)
@@ -97,7 +97,7 @@ class Fetch:
         finally:
             if upload:
                 job.carry(upload.size)
-            if job.status != 101:
+            if job.status != 101 or client.gone:  # else the link goes on as a tunnel
                 exchange.close(reusable=not upload or upload.done)
         return None
 

@@ -9,7 +9,8 @@ from gateway.policy import outcomes
 from gateway.policy.failures import Failure, Kind, Stage
 from gateway.policy.jobs import Attempt, Job
 from gateway.proxy import splice
-from gateway.upstream.link import Alarm, Link, close
+from gateway.upstream.alarms import Alarm, Alarms
+from gateway.upstream.link import Link, close
 
 
 class Relay:
@@ -31,20 +32,21 @@ class Relay:
         self._asked = False  # the client has sent bytes, and the target none
         self._active_at = time.monotonic()
 
-    def start(self, client: Link, upstream: Link) -> None:
-        self._client, self._upstream = _End(self, client, False), _End(self, upstream, True)
-        self._client.peer, self._upstream.peer = self._upstream, self._client
-        self._alarm: Alarm | None = Alarm(asyncio.get_running_loop(), self._due, self._time_out)
-        for end, link in ((self._upstream, upstream), (self._client, client)):
+    def start(self, alarms: Alarms, client: Link, upstream: Link) -> None:
+        near, far = self._client, self._upstream = _End(self, client, False), _End(self, upstream, True)
+        near.peer, far.peer = far, near
+        self._alarm: Alarm | None = Alarm(alarms, self._due, self._time_out)
+        # The ends take over what the links had seen: first their bytes, then how they ended.
+        if upstream.buffer:
+            far.data_received(upstream.take())
+        if client.buffer:
+            near.data_received(client.take())
+        for end, link in ((far, upstream), (near, client)):
             if link.congested:
                 end.pause_writing()
-        for end, link in ((self._upstream, upstream), (self._client, client)):
-            if link.buffer and self._alarm:
-                end.data_received(link.take())
-        for end, link in ((self._upstream, upstream), (self._client, client)):
             if link.transport.is_closing():
                 self.close(by=end)
-            elif link.eof and self._alarm:
+            elif link.eof:
                 end.eof_received()
         self.rearm()
 
@@ -90,8 +92,9 @@ class Relay:
         budget = self.job.budget
         if self._asked and not self._answered:
             return self.job.patience(self._attempt)
-        # A client that has shut its side may have gone, and some upstreams never pass that on.
-        abandoned = self._client.eof and not self._client.congested
+        # One side has shut its half. It has probably gone, and the other may never notice.
+        near, far = self._client, self._upstream
+        abandoned = (near.eof or far.eof) and not (near.congested or far.congested)
         return min(
             self._active_at + (min(budget.stall, budget.idle) if abandoned else budget.idle), self.job.ends_at
         )

@@ -28,7 +28,9 @@ from gateway.upstream.idle import IdleLinks
 from gateway.upstream.link import Link
 
 REPEATABLE = ("GET", "HEAD", "OPTIONS")
-RESERVE = 48  # descriptors kept for the store, the admin port and the rest of the process
+ACCEPTS = 4  # uvloop accepts one connection a turn from each listening descriptor, so it gets several
+BACKLOG = 4096
+RESERVE = 64  # descriptors kept for the store, the admin port and the rest of the process
 
 
 class Proxy:
@@ -42,17 +44,28 @@ class Proxy:
         self.idle = IdleLinks(limit=min(4096, descriptors // 4))
         self._fetching: dict[Job, Client] = {}
         self._greeting: dict[Link, None] = {}  # SOCKS clients that have yet to name a target, oldest first
-        self._listeners: list[tuple[asyncio.Server, Front]] = []
+        self._servers: list[asyncio.Server] = []
+        self._fronts: list[Front] = []
         self._draining = False
         pool.listeners.append(self._on_event)
 
     async def listen(self, host: str, port: int, *, always_ask: bool = False) -> int:
         """Returns the port, which the system chooses if it is given as 0."""
+        loop, on_request = asyncio.get_running_loop(), partial(self._on_request, always_ask)
         front = Front(
-            partial(self._on_request, always_ask), partial(self._on_socks, always_ask), self._make_room
+            self._dialer.alarms,
+            on_request,
+            lambda client: self.tasks.spawn(on_request(client)),
+            partial(self._on_socks, always_ask),
+            self._make_room,
         )
-        server = await asyncio.get_running_loop().create_server(front, host, port, backlog=4096)
-        self._listeners.append((server, front))
+        server = await loop.create_server(front, host, port, backlog=BACKLOG)
+        self._fronts.append(front)
+        self._servers.append(server)
+        for _ in range(ACCEPTS - 1):
+            self._servers.append(
+                await loop.create_server(front, sock=server.sockets[0].dup(), backlog=BACKLOG)
+            )
         bound: tuple[str, int] = server.sockets[0].getsockname()[:2]
         self._dialer.own[bound[1]] = bound[0]
         return bound[1]
@@ -60,7 +73,7 @@ class Proxy:
     def tick(self) -> None:
         self.standby.expire(time.monotonic())
         self.idle.expire()
-        for _, front in self._listeners:
+        for front in self._fronts:
             front.expire()
 
     @property
@@ -80,8 +93,9 @@ class Proxy:
         """Take nothing new, give what is under way `grace` seconds, then close the rest."""
         self._draining = True
         self.standby.close()
-        for server, front in self._listeners:
+        for server in self._servers:
             server.close()
+        for front in self._fronts:
             front.close(busy_too=False)
         until = time.monotonic() + grace
         while self.busy and time.monotonic() < until:
@@ -91,7 +105,7 @@ class Proxy:
         for job, client in self._fetching.items():
             with suppress(ConnectionError):
                 client.cut() if job.status else client.write(replies.job_error(job, stopping))
-        for _, front in self._listeners:
+        for front in self._fronts:
             front.close(busy_too=True)
         await self.tasks.cancel()
         self.idle.expire(life=0)
@@ -102,7 +116,7 @@ class Proxy:
 
     def _make_room(self) -> bool:
         """False if one more client could leave a job without the descriptor for its upstream."""
-        clients = sum(len(front) for _, front in self._listeners) + len(self._greeting)
+        clients = sum(map(len, self._fronts)) + len(self._greeting)
         used = clients + len(self._fetching) + 2 * len(self.tunnels.open) + self.standby.count
         room = self._descriptors - RESERVE - self._descriptors // 16 - used
         if room < len(self.idle):

@@ -9,8 +9,9 @@ from gateway.policy.demand import Demand
 from gateway.policy.failures import Failed
 from gateway.policy.jobs import Attempt, Job
 from gateway.proxy.tasks import Tasks
+from gateway.upstream.alarms import never
 from gateway.upstream.dialer import Dialer
-from gateway.upstream.link import Link, never
+from gateway.upstream.link import Link
 
 MAX_TARGETS = 1024
 

@@ -1,14 +1,13 @@
 """A tunnel's way from the client's CONNECT or SOCKS request to the relay."""
 
-import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
 
-from gateway.policy import outcomes, picking, pinning, slots
+from gateway.policy import hedging, outcomes, picking, pinning, slots
 from gateway.policy.failures import Failed, Failure, Kind, Refused, Stage
 from gateway.policy.jobs import Attempt, Job, Role
-from gateway.proxy.attempts import Attempts
+from gateway.proxy.attempts import Attempts, Hedger
 from gateway.proxy.hello import Opening, classify
 from gateway.proxy.queue import Queue
 from gateway.proxy.relay import Relay
@@ -16,14 +15,15 @@ from gateway.proxy.standby import Standby
 from gateway.proxy.tasks import Tasks
 from gateway.upstream.diagnosis import TROUBLES, diagnose
 from gateway.upstream.dialer import Dialer
-from gateway.upstream.link import Link, never
+from gateway.upstream.link import Link
 
 QUICK = 1.0  # a client that means to use a tunnel speaks within this long
 
 
 class Tunnels:
     def __init__(self, dialer: Dialer, queue: Queue, standby: Standby, tasks: Tasks) -> None:
-        self._dialer, self._queue, self._standby, self._tasks = dialer, queue, standby, tasks
+        self._dialer, self._queue, self._standby = dialer, queue, standby
+        self._hedger = Hedger(tasks, dialer.alarms)
         self.open: dict[Job, Link] = {}  # the client's connection, by job
         self._unanswered: dict[Job, Callable[[Refused], None]] = {}
 
@@ -50,13 +50,13 @@ class Tunnels:
             job.carrier, job.status = attempt, 200
             client.write(accept(job, attempt))
             opening = await _first_words(job, attempt, client, link)
-            if client.buffer and not link.buffer and (failure := _unusable(job, attempt, link)):
+            while client.buffer and not link.buffer and (failure := _unusable(job, attempt, link)):
                 # None of the client's bytes has left, so another tunnel can take them unseen.
                 link.abort()
                 job.carrier = None
                 outcomes.failed(job, attempt, failure)
                 attempt, link = await self._open(job, client)
-                job.carrier = attempt
+                job.carrier, attempt.stage_began = attempt, time.monotonic()
             if opening is Opening.HELLO:
                 attempt, link = await self._greet(job, attempt, client, link)
             if slots.is_forfeit(job, attempt.upstream):
@@ -73,7 +73,7 @@ class Tunnels:
 
     def relay(self, job: Job, attempt: Attempt, client: Link, link: Link) -> None:
         self.open[job] = client
-        Relay(job, attempt, self._ended).start(client, link)
+        Relay(job, attempt, self._ended).start(self._dialer.alarms, client, link)
 
     def evict(self, applies: Callable[[Job], bool]) -> None:
         for job, client in list(self.open.items()):
@@ -92,7 +92,7 @@ class Tunnels:
             first = picking.pick_gamble(job)
             if not first and (spare := self._standby.take(job)):
                 return spare
-        return await Attempts(job, partial(self._dialer.tunnel, job), client, self._queue, self._tasks).run(
+        return await Attempts(job, partial(self._dialer.tunnel, job), client, self._queue, self._hedger).run(
             first
         )
 
@@ -100,27 +100,24 @@ class Tunnels:
         """Send the ClientHello through the open tunnel, and through others if that gets no answer."""
         hello = client.take()
 
-        async def greet(attempt: Attempt) -> Link:
-            link = first_link if attempt is first else await self._dialer.tunnel(job, attempt)
-            if attempt is not first and (job.witness or job.over):
+        async def replay(attempt: Attempt) -> Link:
+            if attempt is first:
+                return await _answer(job, first, first_link)
+            link = await self._dialer.tunnel(job, attempt)
+            if job.witness or job.over:
                 return link  # the race is over: spare the target
-            attempt.enter(Stage.TUNNEL, time.monotonic())
-            link.wait_until(partial(job.patience, attempt))
             link.write(hello)
-            try:
-                if not (answer := await link.read()):
-                    raise EOFError("closed with no answer from the target")
-            except BaseException as error:
-                link.abort()
-                if isinstance(error, TROUBLES):
-                    raise Failed(_unanswered(job, attempt, error)) from None
-                raise
-            link.unread(answer)
-            outcomes.answered(job, attempt)
-            return link
+            return await _answer(job, attempt, link)
 
-        job.carrier = None  # its attempt is the loop's again
-        attempt, link = await Attempts(job, greet, client, self._queue, self._tasks).run(first)
+        attempt, link = first, first_link
+        link.write(hello)
+        if not link.eof:  # most answers come before any hedge is due, and need no loop
+            await link.wait(client, attempt.stage_began + hedging.SOONEST)
+        if link.buffer:
+            outcomes.answered(job, attempt)
+        else:
+            job.carrier = None  # its attempt is the loop's again
+            attempt, link = await Attempts(job, replay, client, self._queue, self._hedger).run(first)
         outcomes.served(job, attempt)
         job.carry(len(hello))
         self._standby.note_demand(job)
@@ -137,6 +134,22 @@ class Tunnels:
         outcomes.finish(job, error)
 
 
+async def _answer(job: Job, attempt: Attempt, link: Link) -> Link:
+    """Wait for the target's first bytes, and leave them in the link."""
+    link.wait_until(partial(job.patience, attempt))
+    try:
+        if not (answer := await link.read()):
+            raise EOFError("closed with no answer from the target")
+    except BaseException as error:
+        link.abort()
+        if isinstance(error, TROUBLES):
+            raise Failed(_unanswered(job, attempt, error)) from None
+        raise
+    link.unread(answer)
+    outcomes.answered(job, attempt)
+    return link
+
+
 def _unusable(job: Job, attempt: Attempt, link: Link) -> Failure | None:
     moved = job.session and not pinning.is_current(job.session, attempt)
     if moved or slots.is_forfeit(job, attempt.upstream):
@@ -145,7 +158,7 @@ def _unusable(job: Job, attempt: Attempt, link: Link) -> Failure | None:
 
 
 def _unanswered(job: Job, attempt: Attempt, error: Exception) -> Failure:
-    failure = diagnose(job, attempt, error).failure
+    failure = diagnose(job, attempt, error)
     if attempt.role is Role.STANDBY and not isinstance(error, TimeoutError):
         return Failure(Kind.STALE_CONNECTION, Stage.TUNNEL, failure.detail)
     return failure
@@ -154,11 +167,10 @@ def _unanswered(job: Job, attempt: Attempt, error: Exception) -> Failure:
 async def _first_words(job: Job, attempt: Attempt, client: Link, link: Link) -> Opening:
     """Wait until one side has spoken. The budget's clock stands still meanwhile."""
     began = time.monotonic()
-    link.wait_until(never)
     opening = await _listen(client, link, began + min(QUICK, job.budget.idle))
     if not (client.buffer or client.eof or link.buffer or link.eof):
         slots.end_trial(job, attempt)  # browsers open tunnels that they never use
-        await _either(client, link, min(began + job.budget.idle, job.ends_at) - time.monotonic())
+        await link.wait(client, min(began + job.budget.idle, job.ends_at))
         if client.buffer:
             opening = await _listen(client, link, time.monotonic() + QUICK)
     now = attempt.stage_began = time.monotonic()
@@ -175,22 +187,6 @@ async def _first_words(job: Job, attempt: Attempt, client: Link, link: Link) -> 
 async def _listen(client: Link, link: Link, until: float) -> Opening:
     while True:
         opening = classify(client.buffer) if client.buffer else Opening.PARTIAL
-        if (
-            opening is not Opening.PARTIAL
-            or link.buffer
-            or client.eof
-            or (left := until - time.monotonic()) <= 0
-        ):
+        if opening is not Opening.PARTIAL or link.buffer or client.eof or time.monotonic() >= until:
             return opening
-        await _either(client, link, left)
-
-
-async def _either(one: Link, other: Link, seconds: float) -> None:
-    loop = asyncio.get_running_loop()
-    woken = one.waiter = other.waiter = loop.create_future()
-    timer = loop.call_later(seconds + 0.001, lambda: None if woken.done() else woken.set_result(None))
-    try:
-        await woken
-    finally:
-        timer.cancel()
-        one.waiter = other.waiter = None
+        await link.wait(client, until)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from itertools import cycle, islice
 
-from gateway.policy import blame, surveys
+from gateway.policy import blame, surveys, upkeep
 from gateway.policy.failures import Failed, Failure, Kind, Stage
 from gateway.policy.health import Health
 from gateway.policy.jobs import Attempt, Job
@@ -17,6 +17,7 @@ from gateway.upstream.diagnosis import TROUBLES, diagnose
 from gateway.upstream.dialer import Dialer
 
 SCREEN_TIME = 2.0
+PER_TICK = 200  # screenings, spread over the tick so that they hold up no request
 TRIALS = 4  # each tick, during an outage
 
 # What any working proxy answers by itself, with no target involved and no credentials.
@@ -38,12 +39,10 @@ class Watch:
 
     def tick(self) -> None:
         pool = self._pool
-        for upstream in surveys.to_screen(pool, 2 * self._limit):
-            if len(self._screening) >= self._limit:
-                break
-            if upstream not in self._screening:
-                self._screening.add(upstream)
-                self.tasks.spawn(self._screen(upstream))
+        waiting = (u for u in surveys.to_screen(pool, 2 * self._limit) if u not in self._screening)
+        for place, upstream in enumerate(islice(waiting, min(PER_TICK, self._limit - len(self._screening)))):
+            self._screening.add(upstream)
+            self.tasks.spawn(self._screen(upstream, after=upkeep.TICK * place / PER_TICK))
         if pool.network.outage:
             for upstream in islice(self._trials, TRIALS * (len(self.tasks) < self._limit)):
                 self.tasks.spawn(self._trial(upstream))
@@ -51,9 +50,10 @@ class Watch:
             self._sweeping = True
             self.tasks.spawn(self._sweep())
 
-    async def _screen(self, upstream: Upstream) -> None:
+    async def _screen(self, upstream: Upstream, after: float) -> None:
         greeting = _GREETINGS.get(upstream.spec.scheme) if surveys.must_speak(self._pool, upstream) else None
         try:
+            await asyncio.sleep(after)
             failure = await self._knock(upstream, SCREEN_TIME, greeting)
         finally:
             self._screening.discard(upstream)
@@ -95,7 +95,7 @@ class Watch:
                 link.write(greeting)
                 await link.read()
         except TROUBLES as error:
-            return diagnose(job, attempt, error).failure
+            return diagnose(job, attempt, error)
         finally:
             link.close()
         return None

@@ -7,7 +7,7 @@ from base64 import b64encode
 from functools import lru_cache
 from urllib.parse import quote
 
-from gateway.policy.failures import Failed, Failure, Kind, Stage, printable
+from gateway.policy.failures import Failure, Kind, Stage, printable
 from gateway.policy.jobs import Attempt, Job
 from gateway.policy.signs import retry_after
 from gateway.policy.spec import Credentials
@@ -21,13 +21,13 @@ _NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", 
 _PLAIN_HINT = " (https:// means TLS to the proxy itself; if this is a plain proxy, write http://)"
 
 
-def diagnose(job: Job, attempt: Attempt, error: Exception) -> Failed:
+def diagnose(job: Job, attempt: Attempt, error: Exception) -> Failure:
     stage = attempt.stage
     if isinstance(error, TimeoutError):
         failure = job.timeout(attempt, job.pool.clock())
         if failure.kind is not Kind.PROXY_TLS:
-            return Failed(failure)
-        return Failed(Failure(failure.kind, stage, failure.detail + _PLAIN_HINT))
+            return failure
+        return Failure(failure.kind, stage, failure.detail + _PLAIN_HINT)
     detail = redact(f"{type(error).__name__}: {error}", attempt.credentials)
     unclear = False
     if isinstance(error, OSError) and error.errno in _LOCAL and stage in (Stage.CONNECT, Stage.HANDSHAKE):
@@ -46,10 +46,10 @@ def diagnose(job: Job, attempt: Attempt, error: Exception) -> Failed:
         kind = Kind.TARGET_TLS if isinstance(error, ssl.SSLError) else Kind.TUNNEL_SILENT
     else:  # it hung up, which is also how some proxies say that the target did
         kind, unclear = Kind.BAD_REPLY, True
-    return Failed(Failure(kind, stage, detail, unclear=unclear))
+    return Failure(kind, stage, detail, unclear=unclear)
 
 
-def refusal(job: Job, attempt: Attempt, head: Head, body: bytes, *, to_connect: bool) -> Failed | None:
+def refusal(job: Job, attempt: Attempt, head: Head, body: bytes, *, to_connect: bool) -> Failure | None:
     """None if the reply is the target's own."""
     if not (error := upstream_error(head.status, head.noted, to_connect=to_connect)):
         return None
@@ -58,7 +58,7 @@ def refusal(job: Job, attempt: Attempt, head: Head, body: bytes, *, to_connect: 
     detail = redact(
         "; ".join(filter(None, (f"{head.status} {head.reason}", marker, text))), attempt.credentials
     )
-    return Failed(Failure(kind, attempt.stage, detail, head.status, retry_after(head.noted, job.pool.utc())))
+    return Failure(kind, attempt.stage, detail, head.status, retry_after(head.noted, job.pool.utc()))
 
 
 @lru_cache(maxsize=4096)

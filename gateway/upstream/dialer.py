@@ -4,12 +4,14 @@ import asyncio
 import socket
 import ssl
 import time
+from collections.abc import Awaitable
 from functools import cached_property, partial
 from ipaddress import ip_address
 
 from gateway.policy import outcomes
 from gateway.policy.failures import Failed, Failure, Kind, Stage
 from gateway.policy.jobs import Attempt, Job
+from gateway.upstream.alarms import Alarms
 from gateway.upstream.diagnosis import TROUBLES, diagnose
 from gateway.upstream.handshakes import HANDSHAKES
 from gateway.upstream.link import Link
@@ -22,6 +24,7 @@ MAX_ADDRESSES = 3  # of one name that are tried
 class Dialer:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
+        self.alarms = Alarms()
         self._names: dict[str, tuple[float, list[str]]] = {}
         self.own: dict[int, str] = {}  # the gateway's own listeners: host by port
 
@@ -32,17 +35,15 @@ class Dialer:
 
     async def connect(self, job: Job, attempt: Attempt) -> Link:
         """A connection to the upstream itself. Raises `Failed`."""
-        spec, due = attempt.upstream.spec, partial(job.patience, attempt)
-        link = Link(self._loop, due)
+        spec, link = attempt.upstream.spec, Link(self.alarms, partial(job.patience, attempt))
         try:
-            async with asyncio.timeout(due() - time.monotonic()):
-                if ":" in spec.host or spec.host[-1].isdigit():
-                    await self._loop.create_connection(lambda: link, spec.host, spec.port)
-                else:
-                    await self._connect_by_name(link, spec.host, spec.port, due())
+            if ":" in spec.host or spec.host[-1].isdigit():
+                await link.in_time(self._dial(link, spec.host, spec.port))
+            else:
+                await link.in_time(self._dial_name(link, spec.host, spec.port, job.patience(attempt)))
         except OSError as error:
             link.retire()
-            raise diagnose(job, attempt, error) from None
+            raise Failed(diagnose(job, attempt, error)) from None
         if spec.port in self.own and self._is_us(link, spec.port):
             link.abort()
             raise Failed(Failure(Kind.BAD_REPLY, Stage.CONNECT, "this upstream is the gateway itself"))
@@ -60,7 +61,7 @@ class Dialer:
         except BaseException as error:
             link.abort()
             if isinstance(error, TROUBLES):
-                raise diagnose(job, attempt, error) from None
+                raise Failed(diagnose(job, attempt, error)) from None
             raise
         outcomes.opened(job, attempt)
         return link
@@ -69,22 +70,26 @@ class Dialer:
         try:
             if link.eof or link.buffer:
                 raise ConnectionResetError("it closed or spoke before the TLS handshake")
-            async with asyncio.timeout(job.patience(attempt) - time.monotonic()):
-                secured = await self._loop.start_tls(link.transport, link, self.tls, server_hostname=host)
+            secured = await link.in_time(
+                self._loop.start_tls(link.transport, link, self.tls, server_hostname=host)
+            )
             assert secured
             link.transport = secured
         except BaseException as error:
             link.abort()
             if isinstance(error, OSError | UnicodeError):
-                raise diagnose(job, attempt, error) from None
+                raise Failed(diagnose(job, attempt, error)) from None
             raise
 
-    async def _connect_by_name(self, link: Link, host: str, port: int, due: float) -> None:
+    def _dial(self, link: Link, address: str, port: int) -> Awaitable[object]:
+        return self._loop.create_connection(lambda: link, address, port)
+
+    async def _dial_name(self, link: Link, host: str, port: int, due: float) -> None:
         addresses = await self._resolve(host)
         for left, address in zip(range(len(addresses), 0, -1), list(addresses), strict=True):
             try:
                 async with asyncio.timeout((due - time.monotonic()) / left if left > 1 else None):
-                    await self._loop.create_connection(lambda: link, address, port)
+                    await self._dial(link, address, port)
             except OSError:
                 if left == 1:
                     self._names.pop(host, None)

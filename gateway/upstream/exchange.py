@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gateway.policy.failures import Blame, Failed, Kind, Stage
+from gateway.policy.failures import Blame, Failed, Failure, Kind, Stage
 from gateway.policy.jobs import Attempt, Job
 from gateway.upstream.bodies import Body, body_of
 from gateway.upstream.diagnosis import TROUBLES, diagnose, refusal
@@ -121,32 +121,32 @@ class Exchange:
             self.body = body_of(head, self.request.method)
             if head.status < 400 or self._tunnelled:
                 return None
-            if not (failed := refusal(job, attempt, head, link.buffer, to_connect=False)):
+            if not (failure := refusal(job, attempt, head, link.buffer, to_connect=False)):
                 return None
         except TROUBLES as error:
             if reused and isinstance(error, EOFError | ConnectionError):
                 link.abort()
                 await self.send()  # it was closed while idle: no fault, and no attempt spent
                 return await self.receive(interim)
-            failed = diagnose(job, attempt, error)
+            failure = diagnose(job, attempt, error)
         except BaseException:
             link.abort()
             raise
         link.abort()
-        raise await self._attributed(failed)
+        raise Failed(await self._attributed(failure))
 
-    async def _attributed(self, failed: Failed) -> Failed:
+    async def _attributed(self, failure: Failure) -> Failure:
         """A target can send junk, a 407 or a vendor's marker. Do not let it cool an upstream that works."""
-        failure, upstream = failed.failure, self.attempt.upstream
+        upstream = self.attempt.upstream
         if failure.blame not in (Blame.UPSTREAM, Blame.ACCOUNT):
-            return failed
+            return failure
         account = upstream.account
         worked = upstream.proven or (account and account.working)
         if not self._tunnelled and (
             not worked or (account and account.rejected) or await self._says_so_itself()
         ):
-            return failed
-        return Failed(replace(failure, unclear=True))
+            return failure
+        return replace(failure, unclear=True)
 
     async def _says_so_itself(self) -> bool:
         """Ask for a tunnel to the same target, where the reply can only be the upstream's own."""
@@ -178,14 +178,14 @@ class Exchange:
         except TimeoutError:
             raise  # the caller set the time, and knows what it means
         except TROUBLES as error:
-            raise diagnose(self.job, self.attempt, error) from None
+            raise Failed(diagnose(self.job, self.attempt, error)) from None
         return b""
 
     def _decode(self, data: bytes) -> bytes:
         try:
             return self.body.feed(data)
         except BadReply as error:
-            raise diagnose(self.job, self.attempt, error) from None
+            raise Failed(diagnose(self.job, self.attempt, error)) from None
 
     def close(self, *, reusable: bool = True) -> None:
         body = self.body

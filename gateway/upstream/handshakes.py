@@ -37,8 +37,8 @@ async def http_connect(job: Job, attempt: Attempt, link: Link) -> None:
         head = await read_head(link)
         if 200 <= head.status < 300:
             return
-        if head.status > 100 and (refused := refusal(job, attempt, head, link.buffer, to_connect=True)):
-            raise refused
+        if head.status > 100 and (failure := refusal(job, attempt, head, link.buffer, to_connect=True)):
+            raise Failed(failure)
     raise BadReply("endless interim replies")
 
 
@@ -85,7 +85,7 @@ async def socks4(job: Job, attempt: Attempt, link: Link) -> None:
         if attempt.upstream.spec.scheme == "socks4a":
             address, name = IPv4Address(1), job.host.encode() + b"\0"
         else:
-            address = await _resolve_ipv4(job, attempt)
+            address = await link.in_time(_resolve_ipv4(job.host))
     user = attempt.credentials[0].encode() if attempt.credentials else b""
     link.write(b"\4\1" + job.port.to_bytes(2) + address.packed + user + b"\0" + name)
     version, code = await link.read_exactly(2)
@@ -98,11 +98,10 @@ async def socks4(job: Job, attempt: Attempt, link: Link) -> None:
     await link.read_exactly(6)
 
 
-async def _resolve_ipv4(job: Job, attempt: Attempt) -> IPv4Address:
+async def _resolve_ipv4(host: str) -> IPv4Address:
     loop = asyncio.get_running_loop()
     try:
-        async with asyncio.timeout(job.patience(attempt) - job.pool.clock()):
-            found = await loop.getaddrinfo(job.host, None, family=socket.AF_INET, type=socket.SOCK_STREAM)
+        found = await loop.getaddrinfo(host, None, family=socket.AF_INET, type=socket.SOCK_STREAM)
     except (socket.gaierror, UnicodeError) as error:
         raise _failed(Kind.TUNNEL_REFUSED, f"SOCKS4 needs an IPv4 address for the target: {error}") from None
     return IPv4Address(found[0][4][0])

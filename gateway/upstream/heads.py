@@ -59,7 +59,8 @@ def parse_head(raw: bytes) -> Head:
     if not (status_line := _STATUS.fullmatch(first)):
         raise BadReply("malformed status line")
     status = int(status_line[2])
-    lines, noted = [b"HTTP/1.1" + first[8:]], dict[str, str]()
+    lines = [b"HTTP/1.1" + first[8:]]
+    noted: dict[str, str] = {}
     for line in fields:
         raw_name, colon, value = line.partition(b":")
         if not colon:

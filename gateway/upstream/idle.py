@@ -4,7 +4,8 @@ import time
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from gateway.upstream.link import Link, never
+from gateway.upstream.alarms import never
+from gateway.upstream.link import Link
 
 LIFE = 15.0
 PER_ROUTE = 64

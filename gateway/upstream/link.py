@@ -1,51 +1,16 @@
 """One connection, read from a coroutine, with backpressure and a deadline that may move."""
 
 import asyncio
-import time
-from collections.abc import Callable
-from math import inf
-from typing import cast
+from collections.abc import Awaitable
+from typing import TypeVar, cast
+
+from gateway.upstream.alarms import Alarm, Alarms, Due, never
 
 HIGH_WATER = 256 * 1024
 FLUSH_TIME = 600.0  # a closed connection whose peer has stopped reading is dropped after this
 
 
-class Alarm:
-    """Rings when the time given by `due` has come. `due` is asked again then, so putting it off is free."""
-
-    __slots__ = ("_at", "_loop", "_ring", "_timer", "due")
-
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, due: Callable[[], float], ring: Callable[[], None]
-    ) -> None:
-        self.due = due
-        self._loop, self._ring = loop, ring
-        self._timer: asyncio.TimerHandle | None = None
-        self._at = inf
-
-    def set(self) -> None:
-        """Call whenever the time may have come closer."""
-        at = self.due()
-        if at < self._at:
-            self.cancel()
-            self._at = at
-            self._timer = self._loop.call_later(max(at - time.monotonic(), 0) + 0.001, self._check)
-
-    def cancel(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        self._timer, self._at = None, inf
-
-    def _check(self) -> None:
-        self._timer, self._at = None, inf
-        if self.due() <= time.monotonic():
-            self._ring()
-        else:
-            self.set()
-
-
-def never() -> float:
-    return inf
+Result = TypeVar("Result")
 
 
 def close(transport: asyncio.Transport) -> None:
@@ -57,19 +22,31 @@ def close(transport: asyncio.Transport) -> None:
 
 
 class Link(asyncio.Protocol):
-    __slots__ = ("_drained", "_loop", "_paused", "alarm", "buffer", "eof", "error", "transport", "waiter")
+    __slots__ = (
+        "_drained",
+        "_loop",
+        "_paused",
+        "_task",
+        "alarm",
+        "buffer",
+        "eof",
+        "error",
+        "transport",
+        "waiter",
+    )
 
     transport: asyncio.Transport
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, due: Callable[[], float] = never) -> None:
-        self._loop = loop
-        self.alarm: Alarm | None = Alarm(loop, due, self._time_out)
+    def __init__(self, alarms: Alarms, due: Due = never) -> None:
+        self._loop = alarms.loop
+        self.alarm: Alarm | None = Alarm(alarms, due, self._time_out)
         self.buffer = b""
         self.eof = False
         self.error: BaseException | None = None
         self.waiter: asyncio.Future[None] | None = None
         self._drained: asyncio.Future[None] | None = None  # set while writing is paused
         self._paused = False
+        self._task: asyncio.Task[object] | None = None  # the one in `in_time`
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -102,12 +79,26 @@ class Link(asyncio.Protocol):
             self._drained.set_result(None)
         self._drained = None
 
-    def wait_until(self, due: Callable[[], float]) -> None:
+    def wait_until(self, due: Due) -> None:
         """Reads from now on raise `TimeoutError` at the time that `due` gives."""
         assert self.alarm
         self.alarm.due = due
         if self.waiter:
             self.alarm.set()
+
+    async def in_time(self, work: Awaitable[Result]) -> Result:
+        """Await something other than a read, such as the connect, under the same deadline."""
+        task = self._task = asyncio.current_task(self._loop)
+        assert task and self.alarm
+        self.alarm.set()
+        try:
+            return await work
+        except asyncio.CancelledError:
+            if self._task is None and not task.uncancel():
+                raise TimeoutError from None
+            raise
+        finally:
+            self._task = None
 
     async def read(self) -> bytes:
         """All that has arrived, or else the next bytes to arrive. Empty at the end; a reset raises."""
@@ -121,6 +112,19 @@ class Link(asyncio.Protocol):
         if not self.buffer and self.error:
             raise self.error
         return self.take()
+
+    async def wait(self, other: "Link", until: float) -> None:
+        """Until something happens on this link or the other, or until that time."""
+        assert self.alarm
+        self.waiter = other.waiter = self._loop.create_future()
+        self.alarm.due = lambda: until
+        self.alarm.set()
+        try:
+            await self.waiter
+        except TimeoutError:
+            return
+        finally:
+            self.waiter = other.waiter = None
 
     def take(self) -> bytes:
         data, self.buffer = self.buffer, b""
@@ -170,5 +174,8 @@ class Link(asyncio.Protocol):
         self.transport.abort()
 
     def _time_out(self) -> None:
-        if self.waiter and not self.waiter.done():
+        if task := self._task:
+            self._task = None
+            task.cancel()
+        elif self.waiter and not self.waiter.done():
             self.waiter.set_exception(TimeoutError())

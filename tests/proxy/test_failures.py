@@ -248,6 +248,12 @@ async def test_an_idle_tunnel_is_closed(world):
     await gateway.quiet()
 
 
+async def test_a_half_closed_tunnel_is_not_kept_for_long(world):
+    gateway = await world.gateway([await world.replying(b"HTTP/1.1 200 OK\r\n\r\nbye")], budget=QUICK)
+    assert (await gateway.raw(CONNECT)).endswith(b"bye")  # and this client never closes
+    await gateway.quiet()
+
+
 async def test_a_stale_kept_connection_costs_nothing(world):
     async def once_then_close(reader, writer):
         await reader.readuntil(b"\r\n\r\n")

@@ -128,6 +128,11 @@ async def test_bodies_go_both_ways(world, gateway, method, chunked):
     assert hashlib.sha256(reply.body).digest() == hashlib.sha256(body).digest()
 
 
+async def test_an_empty_chunked_body_is_ended(world, gateway):
+    request = get((await world.site()).port, "/echo", "Transfer-Encoding: chunked\r\n", "POST")
+    assert (await gateway.raw(request + b"0\r\n\r\n")).startswith(b"HTTP/1.1 200 ")
+
+
 async def aiter_of(body):
     for at in range(0, len(body), 100_000):
         yield body[at : at + 100_000]

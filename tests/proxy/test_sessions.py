@@ -78,7 +78,7 @@ async def test_a_third_party_site_does_not_move_a_session(scene, tls):
 
 
 async def test_an_outage_of_its_own_site_does_not_move_a_session(scene):
-    gateway, site, upstreams = scene
+    gateway, site, _ = scene
     exit = await gateway.exit_for(site.url(), user="session-a")
     assert (await gateway.get(site.url("/sleep/5"), user="session-a")).status == 502
     assert await gateway.exit_for(site.url(), user="session-a") == exit

@@ -12,6 +12,7 @@ from gateway.policy.options import NO_OPTIONS
 from gateway.policy.spec import Spec
 from gateway.proxy import socks
 from gateway.proxy.hello import Opening, classify
+from gateway.upstream.alarms import Alarms
 from gateway.upstream.bodies import body_of
 from gateway.upstream.diagnosis import TROUBLES
 from gateway.upstream.handshakes import HANDSHAKES
@@ -43,7 +44,7 @@ def fed(pieces, read):
     """What `read(link)` returns when these pieces arrive one by one, and what it left unread."""
 
     async def run():
-        link = Link(asyncio.get_running_loop())
+        link = Link(Alarms())
         link.connection_made(Sink())
         reading = asyncio.ensure_future(read(link))
         for piece in pieces:
@@ -77,7 +78,11 @@ def test_responses(data, content, newline):
         st.sampled_from(
             [
                 (b"Content-Length: %d" % len(content), content, b""),
-                (b"Transfer-Encoding: chunked", b"%x;x=y\r\n%b\r\n0\r\nA: b\r\n\r\n" % (len(content), content), b"A: b\r\n"),
+                (
+                    b"Transfer-Encoding: chunked",
+                    b"%x;x=y\r\n%b\r\n0\r\nA: b\r\n\r\n" % (len(content), content),
+                    b"A: b\r\n",
+                ),
                 (b"X-Until: close", content, b""),
             ]
         )

@@ -86,8 +86,8 @@ async def test_tls_early_data_works_and_is_not_replayed(world):
     (world.folder / "early").write_text("early request\n")
     pipe = asyncio.subprocess.PIPE
     server = await asyncio.create_subprocess_exec(
-        openssl, "s_server", "-accept", f"127.0.0.1:{port}", "-cert", world.folder / "site.pem", "-early_data",
-        stdin=pipe, stdout=pipe, stderr=pipe,
+        openssl, "s_server", "-accept", f"127.0.0.1:{port}", "-cert", world.folder / "site.pem",
+        "-early_data", stdin=pipe, stdout=pipe, stderr=pipe,
     )  # fmt: skip
     world.push_async_callback(server.wait)
     world.callback(server.kill)
@@ -137,6 +137,7 @@ async def test_a_slow_target_does_not_get_more_load(world, at_once):
         reader, writer = await gateway.tunnel(port, "other.test")
         writer.write(client_hello())
         assert await reader.read() == b"answer"
+        writer.close()
 
     visits = 20 if at_once > 1 else 6
     for _ in range(visits // at_once):
