@@ -77,7 +77,9 @@ def running(setup: Setup, upstreams: Sequence[str], env: dict[str, str] | None =
 
 def rotagate(folder: Path, port: int, upstreams: Sequence[str]) -> list[str]:
     (folder / "list.txt").write_text("\n".join(upstreams))
-    (folder / "gateway.yaml").write_text(f"listen: {port}\nstate: state.db\nupstreams: [{{file: list.txt}}]\n")
+    (folder / "gateway.yaml").write_text(
+        f"listen: {port}\nstate: state.db\nupstreams: [{{file: list.txt}}]\n"
+    )
     return [sys.executable, "-m", "gateway", "serve", "--config", str(folder / "gateway.yaml")]
 
 
@@ -104,7 +106,8 @@ def squid(peer: str = "", more: str = "") -> Setup:
             "dns_nameservers 127.0.0.1\nvisible_hostname localhost\nnetdb_filename none\nclient_db off",
             f"max_filedescriptors 19000\n{more}",
             *(
-                f"cache_peer {host} parent {at} 0 no-query no-digest no-netdb-exchange round-robin name=u{n} {peer}"
+                f"cache_peer {host} parent {at} 0 no-query no-digest no-netdb-exchange "
+                f"round-robin name=u{n} {peer}"
                 for n, (host, at) in enumerate(addresses)
             ),
         ]

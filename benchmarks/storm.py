@@ -48,7 +48,9 @@ async def storm(name: str, good: int, new_sites: bool, seed: int, seconds: float
     async with Fleet(100, good, seed).running() as fleet:
         with rig.running(PROXIES[name], fleet.urls) as proxy:
             await asyncio.sleep(3)  # time for a round of HAProxy's checks
-            outcome, _ = await asyncio.gather(browse(proxy.port, seconds, sites(new_sites)), fleet.decay(seconds))
+            outcome, _ = await asyncio.gather(
+                browse(proxy.port, seconds, sites(new_sites)), fleet.decay(seconds)
+            )
             attempts = proxy.api("/status")["attempts"]["total"] if name == "Rotagate" else 0
     pages = outcome.pages
     used = mean(upstream.port in pages for upstream in fleet.good)
@@ -69,7 +71,9 @@ def report(title: str, runs: dict[str, list[Run]]) -> dict[str, float]:
     rates, rows = {name: mean(run.outcome.rate for run in seeds) for name, seeds in runs.items()}, []
     for name, seeds in runs.items():
         times = [time for run in seeds for time in run.outcome.times]
-        ratios = [a.outcome.rate / b.outcome.rate for a, b in zip(seeds, runs.get("HAProxy", seeds), strict=True)]
+        ratios = [
+            a.outcome.rate / b.outcome.rate for a, b in zip(seeds, runs.get("HAProxy", seeds), strict=True)
+        ]
         rows.append(
             [
                 name,
@@ -82,7 +86,15 @@ def report(title: str, runs: dict[str, list[Run]]) -> dict[str, float]:
                 f"{max(run.attempts for run in seeds):.2f}" if seeds[0].attempts else "",
             ]
         )
-    columns = ["Pages/s", "x HAProxy (worst seed)", "Failed", "p99, s", "Good used", "Top share", "Attempts a page"]
+    columns = [
+        "Pages/s",
+        "x HAProxy (worst seed)",
+        "Failed",
+        "p99, s",
+        "Good used",
+        "Top share",
+        "Attempts a page",
+    ]
     rig.table([title, *columns], rows)
     return rates
 
@@ -94,7 +106,9 @@ def plot(rates: dict[str, dict[str, float]], path: Path) -> None:
     axes, names = figure.subplots(), list(next(iter(rates.values())))
     for place, (name, colour) in enumerate(zip(names, ("#2563eb", "#6b7280", "#c4c9d2"), strict=False)):
         at = [n + (place - (len(names) - 1) / 2) * 0.27 for n in range(len(rates))]
-        axes.bar_label(axes.bar(at, [rate[name] for rate in rates.values()], 0.25, label=name, color=colour), fmt="%.0f")
+        axes.bar_label(
+            axes.bar(at, [rate[name] for rate in rates.values()], 0.25, label=name, color=colour), fmt="%.0f"
+        )
     axes.set_xticks(range(len(rates)), [title.replace(", ", ",\n") for title in rates])
     axes.set(ylabel="pages per second", title="A simulated pool of 100 upstreams that misbehave")
     axes.spines[["top", "right"]].set_visible(False)
@@ -107,14 +121,18 @@ async def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--seconds", type=float, default=15)
     parser.add_argument("--proxies", nargs="+", choices=list(PROXIES), default=list(PROXIES))
-    parser.add_argument("--parts", nargs="+", choices=["busy", "new", "dead"], default=["busy", "new", "dead"])
+    parser.add_argument(
+        "--parts", nargs="+", choices=["busy", "new", "dead"], default=["busy", "new", "dead"]
+    )
     parser.add_argument("--plot", type=Path)
     options, rates = parser.parse_args(), {}
     rig.take_load_core()
     for part, label in (("busy", "five sites"), ("new", "a new site each page")):
         for mix, good in MIXES.items() if part in options.parts else ():
             runs = {
-                name: [await storm(name, good, part == "new", seed, options.seconds) for seed in options.seeds]
+                name: [
+                    await storm(name, good, part == "new", seed, options.seconds) for seed in options.seeds
+                ]
                 for name in options.proxies
             }
             title = f"{mix.title()} pool, {label}"

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -23,10 +23,9 @@ MB, GB = 10**6, 10**9
 
 
 def pproxy(folder: Path, port: int, upstreams: Sequence[str]) -> list[str]:
-    # Its command line fails on uvloop 0.22 and later unless a loop has been made first.
-    start = "import asyncio, uvloop, pproxy.server as s; uvloop.install = lambda: 0; "
-    start += "asyncio.set_event_loop(uvloop.new_event_loop()); "
-    start += "asyncio.set_event_loop_policy = lambda _: 0; s.main()"
+    # Its own start-up fails on this uvloop, which no longer makes a loop unasked.
+    start = "import asyncio, uvloop, pproxy.server; asyncio.set_event_loop(uvloop.new_event_loop()); "
+    start += "uvloop.install = lambda: None; pproxy.server.main()"
     remotes = [word for url in upstreams for word in ("-r", url)]
     return [sys.executable, "-c", start, "-l", f"http+socks5://127.0.0.1:{port}", "-s", "rr", *remotes]
 
@@ -56,7 +55,7 @@ class Work:
     proxies: list[str]
     clients: int = 64
     scheme: str = "http"
-    upstreams: int = 100
+    upstreams: int = 10  # Squid slows down with more
     size: int = 0  # of each piece of work, when the figure is bytes a second
     warm: int = 0  # pieces of work to do before measuring
 
@@ -72,28 +71,40 @@ WORKS = {
     "post": Work("Small POSTs", load.plain(upload=500), FAST),
     "failures": Work("Tunnels that every upstream refuses", load.failures, FAST),
     "socks-in": Work("New tunnels from SOCKS5 clients", load.tunnels(socks=True), [*US, "pproxy"]),
-    "socks-out": Work("New tunnels through SOCKS5 upstreams", load.tunnels(), [*US, "pproxy"], scheme="socks5"),
+    "socks-out": Work(
+        "New tunnels through SOCKS5 upstreams", load.tunnels(), [*US, "pproxy"], scheme="socks5"
+    ),
     "tls-plain": Work("Plain requests through TLS upstreams", load.plain(), US, scheme="https"),
     "tls-tunnels": Work("New tunnels through TLS upstreams", load.tunnels(), US, scheme="https"),
 }
 # Each is measured beside the work that it varies.
 VARIANTS = {
-    "sessions": ("plain", Work("100,000 sessions", load.plain(sites=2, sessions=100_000), US, warm=100_000)),
-    "sites": ("plain", Work("A million sites", load.plain(sites=10**6), US, warm=10**6)),
+    "sessions": (
+        "plain",
+        Work("100,000 sessions", load.plain(sites=2, sessions=100_000), US, upstreams=100, warm=100_000),
+    ),
+    "sites": ("plain", Work("A million sites", load.plain(sites=10**6), US, upstreams=100, warm=10**6)),
     "pool-plain": ("plain", Work("100,000 upstreams", load.plain(sites=2), US, upstreams=100_000)),
     "pool-tunnels": ("tunnels", Work("100,000 upstreams", load.tunnels(sites=2), US, upstreams=100_000)),
 }
 
 
 class Bench:
-    def __init__(self, upstream: subprocess.Popen[bytes], ports: dict[str, list[int]], authority: Path, seconds: float, only: list[str]) -> None:
+    def __init__(
+        self,
+        upstream: subprocess.Popen[bytes],
+        ports: dict[str, list[int]],
+        authority: Path,
+        seconds: float,
+        only: list[str],
+    ) -> None:
         self.upstream, self.ports, self.seconds, self.only = upstream, ports, seconds, only
         self._env = {"SSL_CERT_FILE": str(authority)}
 
     @contextmanager
-    def proxy(self, name: str, scheme: str = "http", count: int = 100) -> Iterator[rig.Running]:
+    def proxy(self, name: str, scheme: str = "http", count: int = 10) -> Iterator[rig.Running]:
         ports = self.ports["tls" if scheme == "https" else "plain"]
-        urls = [f"{scheme}://127.0.0.1:{port}" for port in ports]
+        urls = [f"{scheme}://127.0.0.1:{port}" for port in ports[:count]]
         if count > 100:  # exits that differ in the username, as vendors list them
             urls = [f"{scheme}://exit{n}:pw@127.0.0.1:{ports[n % len(ports)]}" for n in range(count)]
         with rig.running(PROXIES[name], urls, self._env) as running:
@@ -112,7 +123,8 @@ class Bench:
                     except (OSError, ZeroDivisionError):
                         turns[n] = None
             return [
-                taken and (median(t[0] for t in taken[1:]), median(t[1] for t in taken[1:]), proxy.resident_bytes())
+                taken
+                and (median(t[0] for t in taken[1:]), median(t[1] for t in taken[1:]), proxy.resident_bytes())
                 for taken, proxy in zip(turns, proxies, strict=True)
             ]
 
@@ -141,7 +153,7 @@ class Bench:
         rig.table([work.title, *units, "Rotagate's ratio", "By CPU"], rows)
 
     def variant(self, base: Work, work: Work) -> None:
-        usual, varied = self.compare([("Rotagate", base), ("Rotagate", work)])
+        usual, varied = self.compare([("Rotagate", replace(base, upstreams=100)), ("Rotagate", work)])
         assert usual and varied
         rows = [
             [title, f"{rate:,.0f}", f"{rate / usual[0]:.2f}", f"{memory / MB:.0f}"]
@@ -165,7 +177,9 @@ class Bench:
         direct = [median_ms(client, self.ports["plain"][0]) for client in clients]
         for name in (name for name in FAST if name in self.only):
             with self.proxy(name) as proxy:
-                added = [median_ms(client, proxy.port) - base for client, base in zip(clients, direct, strict=True)]
+                added = [
+                    median_ms(client, proxy.port) - base for client, base in zip(clients, direct, strict=True)
+                ]
             rows.append([name, *(f"{ms:.2f}" for ms in added)])
         rig.table(["Median latency added, ms", "Plain request", "New tunnel and one exchange"], rows)
 
@@ -196,7 +210,9 @@ class Bench:
                 if tunnel:
                     load.finish(load.open_tunnel(client))
                 before = peak = proxy.resident_bytes()
-                client.sendall(load.request(f"{url}/bytes/{GB}", method="POST", more=f"Content-Length: {GB}\r\n"))
+                client.sendall(
+                    load.request(f"{url}/bytes/{GB}", method="POST", more=f"Content-Length: {GB}\r\n")
+                )
                 for _ in range(20):
                     with _stopped(self.upstream, 0.4):
                         client.sendall(bytes(GB // 20))
@@ -213,7 +229,7 @@ class Bench:
             began = time.monotonic()
             with self.proxy(name):
                 rows.append([name, f"{time.monotonic() - began:.2f}"])
-        rig.table(["Start-up with 100 upstreams", "Seconds"], rows)
+        rig.table(["Start-up", "Seconds"], rows)
 
 
 @contextmanager

@@ -65,14 +65,17 @@ def open_tunnel(client: socket.socket, host: str = TARGET, socks: bool = False) 
             raise ConnectionError("SOCKS refusal")
 
 
-def plain(size: int = 1024, chunked: bool = False, upload: int = 0, sites: int = 1, sessions: int = 0) -> Client:
+def plain(
+    size: int = 1024, chunked: bool = False, upload: int = 0, sites: int = 1, sessions: int = 0
+) -> Client:
     def steps(port: int) -> Steps:
         with connect(port) as client:
             while True:
                 n, more = next(_numbers), f"Content-Length: {upload}\r\n" * bool(upload)
                 host = f"site{n % sites}.test" if sites > 1 else TARGET
                 if sessions:
-                    more += f"Proxy-Authorization: Basic {b64encode(b'session-%d:x' % (n % sessions)).decode()}\r\n"
+                    login = b64encode(b"session-%d:x" % (n % sessions)).decode()
+                    more += f"Proxy-Authorization: Basic {login}\r\n"
                 url = f"http://{host}/{'chunks' if chunked else 'bytes'}/{size}"
                 client.sendall(request(url, host, "POST" if upload else "GET", more) + bytes(upload))
                 yield from reply(client, -1 if chunked else size)
@@ -87,7 +90,9 @@ def tunnels(size: int = 1024, hello: bool = False, socks: bool = False, sites: i
     def steps(port: int) -> Steps:
         while True:
             with connect(port) as client:
-                yield from open_tunnel(client, f"site{next(_numbers) % sites}.test" if sites > 1 else TARGET, socks)
+                yield from open_tunnel(
+                    client, f"site{next(_numbers) % sites}.test" if sites > 1 else TARGET, socks
+                )
                 client.sendall(client_hello() if hello else request(f"/bytes/{size}"))
                 if hello:
                     yield client
@@ -109,7 +114,9 @@ def failures(port: int) -> Steps:
         yield None
 
 
-def drive(client: Client, port: int, clients: int, seconds: float, most: float = float("inf")) -> tuple[int, float]:
+def drive(
+    client: Client, port: int, clients: int, seconds: float, most: float = float("inf")
+) -> tuple[int, float]:
     """Returns how many pieces of work were done, and in how long."""
     waiting: dict[int, Steps] = {}
     done, began = 0, time.monotonic()

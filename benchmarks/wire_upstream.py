@@ -43,7 +43,9 @@ class Upstream(asyncio.Protocol):
             refused = b"refused.test" in head
             return self.transport.write(b"HTTP/1.1 403 No\r\n\r\n" if refused else b"HTTP/1.1 200 OK\r\n\r\n")
         kind, size = match.groups() if (match := _SIZE.search(head)) else (b"bytes", b"0")
-        start = b"HTTP/1.1 200 OK\r\nServer: upstream\r\nContent-Type: text/html\r\nCache-Control: no-store\r\n"
+        start = (
+            b"HTTP/1.1 200 OK\r\nServer: upstream\r\nContent-Type: text/html\r\nCache-Control: no-store\r\n"
+        )
         if kind == b"chunks":
             chunks = b"1000\r\n%b\r\n" % BLOCK[:4096] * (int(size) // 4096)
             return self.transport.write(start + b"Transfer-Encoding: chunked\r\n\r\n" + chunks + b"0\r\n\r\n")

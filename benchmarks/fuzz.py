@@ -1,0 +1,174 @@
+"""A short run of atheris on each parser that we wrote: `python -m benchmarks.fuzz [--seconds N] [PARSER...]`.
+
+A parser may refuse its input in its own way. Any other exception stops the run, and the input is printed.
+"""
+
+import argparse
+import asyncio
+import subprocess
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from random import Random
+from tempfile import TemporaryDirectory
+
+import atheris
+
+with atheris.instrument_imports(include=["gateway"]):
+    from gateway.config.errors import ConfigError
+    from gateway.config.lists.reader import read_list
+    from gateway.config.settings import load_settings
+    from gateway.policy.failures import Failed, Refused
+    from gateway.policy.jobs import Attempt, Job
+    from gateway.policy.pool import Pool
+    from gateway.policy.rules import Rules
+    from gateway.policy.signs import retry_after
+    from gateway.policy.spec import Spec
+    from gateway.policy.upstreams import Upstream
+    from gateway.proxy import socks
+    from gateway.proxy.checks import exit_ip_in
+    from gateway.proxy.hello import classify
+    from gateway.proxy.requests import authorised, basic_credentials, own_request, target_of
+    from gateway.upstream.alarms import Alarms
+    from gateway.upstream.bodies import body_of
+    from gateway.upstream.diagnosis import TROUBLES
+    from gateway.upstream.handshakes import HANDSHAKES
+    from gateway.upstream.heads import read_head
+    from gateway.upstream.link import Link
+
+from benchmarks.storm_world import client_hello
+
+LOOP = asyncio.new_event_loop()
+POOL = Pool(Rules(), lambda: 0.0, lambda: 0.0, Random(0))
+
+
+class Nowhere(asyncio.Transport):
+    def is_closing(self) -> bool:
+        return True
+
+
+def from_link(read: Callable[[Link], Awaitable[object]], data: bytes) -> None:
+    async def run() -> None:
+        link = Link(Alarms())
+        link.connection_made(Nowhere())
+        link.buffer, link.eof = data, True
+        with suppress(Failed, socks.Declined, *TROUBLES):
+            await read(link)
+
+    LOOP.run_until_complete(run())
+
+
+async def response(link: Link) -> None:
+    head = await read_head(link)
+    retry_after(head.noted, 0)
+    body_of(head, "GET").feed(link.take())
+
+
+async def handshake(scheme: str, link: Link) -> None:
+    attempt = Attempt(Upstream("id", Spec(scheme, "127.0.0.1", 1), POOL.meter("default")), 0)
+    attempt.credentials = ("al", "secret")
+    await HANDSHAKES[scheme](Job(POOL, "CONNECT", "site.test", 443), attempt, link)
+
+
+def client_text(data: bytes) -> None:
+    text = data.decode(errors="surrogateescape")
+    for read in (target_of, own_request, basic_credentials):
+        with suppress(Refused):
+            read(text)
+    with suppress(Refused):
+        authorised((data.decode(errors="replace"), "x"), None, always_ask=False)
+    exit_ip_in(data.decode("latin-1"))
+    retry_after({"retry-after": data.decode("latin-1")}, 0)
+
+
+def proxy_list(data: bytes) -> None:
+    with suppress(ConfigError):
+        for spec in read_list(data).specs:
+            spec.id(b""), spec.url, spec.credentials("1", "us", "2")
+
+
+def settings(data: bytes) -> None:
+    Path("fuzzed.yaml").write_bytes(data)
+    with suppress(ConfigError):
+        load_settings(Path("fuzzed.yaml"), env={"KEY": "p@ss"})
+
+
+EXAMPLES = [path.read_bytes() for path in sorted((Path(__file__).parents[1] / "config").iterdir())]
+PARSERS: dict[str, tuple[Callable[[bytes], object], list[bytes]]] = {
+    "response": (
+        partial(from_link, response),
+        [
+            b"HTTP/1.1 200 OK\r\nConnection: a\r\nTransfer-Encoding: chunked\r\n\r\n"
+            b"1\r\nx\r\n0\r\nA: b\r\n\r\n",
+            b"HTTP/1.0 429 No\nContent-Length: 1, 1\nRetry-After: Thu, 01 Jan 1970 00:02:00 GMT\n\nx",
+        ],
+    ),
+    "connect": (
+        partial(from_link, partial(handshake, "http")),
+        [b"HTTP/1.1 407 No\r\nX-Squid-Error: a\r\n\r\nb"],
+    ),
+    "socks5": (partial(from_link, partial(handshake, "socks5")), [b"\5\2\1\0\5\0\0\3\1a\0\0"]),
+    "socks4": (partial(from_link, partial(handshake, "socks4a")), [b"\0\x5a\0\0\0\0\0\0"]),
+    "socks-client": (
+        partial(
+            from_link, partial(socks.negotiate, authorise=partial(authorised, password="x", always_ask=True))
+        ),
+        [b"\5\1\2\1\x09session-a\1x\5\1\0\3\1a\0\1"],
+    ),
+    "hello": (classify, [client_hello()]),
+    "client-text": (
+        client_text,
+        [b"https://[::1]:1/a", b"Basic YTpi", b"pool-a,country-us", b'{"ip": "::1"}'],
+    ),
+    "list": (
+        proxy_list,
+        [
+            b"title\nhttp://a:b@h.test:1\nh.test:1-3:a:b\n[::1]:2 US",
+            b'ip;port;user;pass;type\n127.0.0.1;1;a;"b;";socks',
+            b'{"data": [{"host": "h.test", "port": 1, "protocols": ["socks5"]}]}',
+            b"proxies:\n- &a {type: http, server: h.test, port: 1, tls: true}\n- {<<: *a, port: 2}",
+        ],
+    ),
+    "settings": (settings, EXAMPLES),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parsers", nargs="*", default=list(PARSERS))
+    parser.add_argument("--seconds", type=int, default=20)
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.here:  # atheris ends the process that it runs in
+        read, seeds = PARSERS[options.parsers[0]]
+        Path("corpus").mkdir()
+        for number, seed in enumerate(seeds):
+            Path("corpus", str(number)).write_bytes(seed)
+        atheris.Setup(["fuzz", "corpus", f"-max_total_time={options.seconds}", "-seed=1", "-timeout=5"], read)
+        atheris.Fuzz()
+    failed = False
+    for name in options.parsers:
+        with TemporaryDirectory() as folder:
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.fuzz",
+                name,
+                "--here",
+                f"--seconds={options.seconds}",
+            ]
+            run = subprocess.run(
+                command, cwd=folder, env={"PYTHONPATH": str(Path.cwd())}, capture_output=True
+            )
+            found = [path.read_bytes() for path in Path(folder).glob("*-*")]
+        print(f"{name}: {run.stderr.decode(errors='replace').splitlines()[-1][:100]}", flush=True)
+        if run.returncode:
+            failed = True
+            print(run.stdout.decode(errors="replace"), *found, sep="\n")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
