@@ -86,7 +86,7 @@ def rotagate(folder: Path, port: int, upstreams: Sequence[str]) -> list[str]:
 def haproxy(defaults: str, server: str = "", listen: str = "") -> Setup:
     def setup(folder: Path, port: int, upstreams: Sequence[str]) -> list[str]:
         lines = [
-            "global\n nbthread 1\n maxconn 9000\n maxpipes 100",
+            "global\n nbthread 1\n maxconn 9000\n maxpipes 100\n tune.pipesize 1048576",
             f"defaults\n timeout client 10m\n timeout tunnel 10m\n{defaults}",
             f"listen proxy\n bind 127.0.0.1:{port}\n{listen}",
             *(f" server u{n} {url.partition('://')[2]} {server}" for n, url in enumerate(upstreams)),

@@ -42,10 +42,13 @@ PROXIES = {
     "Rotagate": rig.rotagate,
     "Squid": rig.squid(),
     "HAProxy": rig.haproxy(_HAPROXY + " mode http\n http-reuse always"),
+    "HAProxy, TCP mode": rig.haproxy(_HAPROXY + " mode tcp\n option splice-request\n option splice-response"),
     "pproxy": pproxy,
     "proxy.py": proxy_py,
 }
-ALL, FAST, US = list(PROXIES), ["Rotagate", "Squid", "HAProxy"], ["Rotagate"]
+US = ["Rotagate"]
+FAST = [*US, "Squid", "HAProxy"]
+ALL = [*FAST, "pproxy", "proxy.py"]
 
 
 @dataclass
@@ -64,7 +67,7 @@ WORKS = {
     "plain": Work("Plain requests, kept alive", load.plain(sites=2), ALL),
     "tunnels": Work("New tunnels", load.tunnels(sites=2), ALL),
     "hello": Work("New tunnels that start with a ClientHello", load.tunnels(hello=True, sites=2), ALL),
-    "bulk": Work("Bulk through a tunnel", load.tunnels(50 * MB, sites=2), ALL, 1, size=50 * MB),
+    "bulk": Work("Bulk through a tunnel", load.tunnels(50 * MB, sites=2), list(PROXIES), 1, size=50 * MB),
     "large": Work("Plain bodies of 10 MB", load.plain(10 * MB), FAST, 4, size=10 * MB),
     "chunked": Work("Chunked bodies of 256 KiB", load.plain(2**18, chunked=True), FAST, 8, size=2**18),
     "upload": Work("Uploads of 10 MB", load.plain(upload=10 * MB), FAST, 1, size=10 * MB),
@@ -79,6 +82,7 @@ WORKS = {
 }
 # Each is measured beside the work that it varies.
 VARIANTS = {
+    "session": ("plain", Work("1,000 sessions", load.plain(sites=2, sessions=1000), US, upstreams=100)),
     "sessions": (
         "plain",
         Work("100,000 sessions", load.plain(sites=2, sessions=100_000), US, upstreams=100, warm=100_000),
@@ -120,7 +124,8 @@ class Bench:
                     try:
                         if (taken := turns[n]) is not None:
                             taken.append(self._turn(proxy, work, warming=not turn))
-                    except (OSError, ZeroDivisionError):
+                    except (OSError, ZeroDivisionError) as error:
+                        print(f"{entrants[n][0]}: {error!r}"[:300], file=sys.stderr)
                         turns[n] = None
             return [
                 taken
@@ -225,7 +230,7 @@ class Bench:
 
     def start_up(self) -> None:
         rows = []
-        for name in self.only:
+        for name in (name for name in ALL if name in self.only):
             began = time.monotonic()
             with self.proxy(name):
                 rows.append([name, f"{time.monotonic() - began:.2f}"])
@@ -259,7 +264,7 @@ def main() -> None:
     others = ["latency", "idle", "flat", "start_up"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=(parts := [*WORKS, *VARIANTS, *others]), default=parts)
-    parser.add_argument("--proxies", nargs="+", choices=ALL, default=ALL)
+    parser.add_argument("--proxies", nargs="+", choices=list(PROXIES), default=list(PROXIES))
     parser.add_argument("--seconds", type=float, default=2, help="of each turn")
     options = parser.parse_args()
     rig.take_load_core()

@@ -3,6 +3,7 @@
 from math import ceil, exp, inf, sqrt
 
 from gateway.policy.failures import Stage
+from gateway.policy.hedging import SOONEST
 from gateway.policy.jobs import Attempt, Job, Role
 from gateway.policy.slots import begin, is_blocked, share
 from gateway.policy.strategies import choose_ready
@@ -10,6 +11,7 @@ from gateway.policy.upstreams import Shelf
 
 BUSY = 5.0  # new tunnels a second
 MEMORY = 1.0  # seconds over which that rate is taken
+SURGE = 0.2  # and the same for a sudden rise
 MOST = 64  # to one target
 SHELF_LIFE = 3.0  # under the time that servers give a client to say hello
 AFTER_THROTTLING = 60.0
@@ -18,25 +20,33 @@ AFTER_THROTTLING = 60.0
 class Demand:
     """The rate of new TLS tunnels to one target."""
 
-    __slots__ = ("_rate", "at")
+    __slots__ = ("_at", "_rate", "_surge")
 
     def __init__(self) -> None:
-        self._rate, self.at = 0.0, -inf
+        self._rate, self._surge, self._at = 0.0, 0.0, -inf
 
     def arrive(self, now: float) -> None:
-        self._rate = self._rate * exp((self.at - now) / MEMORY) + 1 / MEMORY
-        self.at = now
+        self._rate = self._rate * exp((self._at - now) / MEMORY) + 1 / MEMORY
+        self._surge = self._surge * exp((self._at - now) / SURGE) + 1 / SURGE
+        self._at = now
 
     def wanted(self, job: Job) -> int:
         """Enough for the arrivals during one opening, and for their usual scatter."""
         if self._rate < BUSY:
             return 0
-        expected = self._rate * opening_time(job)
+        # Follow a sudden rise at once, unless it may be no more than one page's worth of tunnels.
+        rate = max(self._rate, self._surge) if self._rate > 2 * BUSY else self._rate
+        expected = rate * opening_time(job)
         return min(MOST, ceil(expected + 2.5 * sqrt(expected)) + 1)
 
 
 def opening_time(job: Job) -> float:
     return (job.site.usual.get(Stage.HANDSHAKE) or job.pool.usual[Stage.HANDSHAKE]).value
+
+
+def too_slow(job: Job) -> float:
+    """An opening that takes this long may never finish, and if it does, will be slow to use too."""
+    return max(SOONEST, 3 * opening_time(job))
 
 
 def may_stand_by(job: Job) -> bool:

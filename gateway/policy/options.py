@@ -23,24 +23,24 @@ NO_OPTIONS = Options()
 @lru_cache(maxsize=1024)
 def parse_options(username: str) -> Options:
     values: dict[str, str] = {}
-    parts = [part.strip() for part in username.split(",")]
+    parts, strict = username.split(","), False
     for part in parts:
-        name, hyphen, value = part.partition("-")
-        name, shown = name.lower(), printable(part, 60)
+        name, hyphen, value = part.strip().partition("-")
+        name = name.lower()
         if not hyphen:
-            if len(parts) > 1 and part and name != "strict":
-                raise _unknown(shown)
+            strict |= name == "strict"
+            if len(parts) > 1 and name not in ("", "strict"):
+                raise _unknown(part)
         elif name not in ("session", "lease", "pool", "country"):
-            raise _unknown(shown)
+            raise _unknown(part)
         elif not 0 < len(value) <= MAX_VALUE or not value.isprintable():
-            raise Refused(400, f"option '{shown}' needs a value of 1 to {MAX_VALUE} printable characters")
+            raise Refused(400, f"option '{printable(part, 60)}' needs 1 to {MAX_VALUE} printable characters")
         elif values.setdefault(name, value) != value:
             raise Refused(400, f"option '{name}' is given twice")
-    if "session" in values and "lease" in values:
+    session, lease, country = values.get("session"), values.get("lease"), values.get("country")
+    if session and lease:
         raise Refused(400, "use a session or a lease, not both")
-    strict = any(part.lower() == "strict" for part in parts)
-    country = country_code(values.get("country"))
-    return Options(values.get("session"), values.get("lease"), values.get("pool"), country, strict)
+    return Options(session, lease, values.get("pool"), country and country_code(country), strict)
 
 
 def country_code(text: str | None) -> str | None:
@@ -49,6 +49,6 @@ def country_code(text: str | None) -> str | None:
     return text and text.lower()
 
 
-def _unknown(shown: str) -> Refused:
+def _unknown(option: str) -> Refused:
     known = "session-ID, lease-ID, pool-NAME, country-CC or strict"
-    return Refused(400, f"unknown option '{shown}' in the proxy username: use {known}")
+    return Refused(400, f"unknown option '{printable(option, 60)}' in the proxy username: use {known}")

@@ -102,7 +102,8 @@ def finish(job: Job, error: str | None = None) -> None:
         blame.judge_doubts(job)
     if job.session:
         job.session.active -= 1
-        job.pool.sessions.use(job.session.name, job.pool.clock())
+        if (now := job.pool.clock()) > job.session.used_at + 1 and job.session.upstream:
+            job.pool.sessions.use(job.session.name, now)
     if not job.id:
         return
     tally = job.pool.tally

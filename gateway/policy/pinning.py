@@ -30,7 +30,7 @@ class Claim(NamedTuple):
 def join(job: Job, name: str) -> Session:
     pool, view, site = job.pool, job.view, job.site.name
     session = pool.sessions.use(name, job.began)
-    pin = pool.upstreams.get(session.upstream or "")
+    pin = pool.upstreams.get(session.upstream or "") if view is not pool.everything else None
     if pin and not pin.fits(view.pool, view.country):
         # One site that needs another pool must not cost the session its address everywhere else.
         side = f"{name},{view.pool or ''},{view.country or ''}"
@@ -47,6 +47,9 @@ def join(job: Job, name: str) -> Session:
 
 def pick(job: Job, session: Session, now: float) -> Attempt | Wait | Claim:
     if session.home:
+        pin = job.pool.upstreams.get(session.upstream or "")
+        if pin and pin.shelf is Shelf.READY and not (job.attempts or session.strict or job.view is not job.pool.everything):
+            return stay(job, pin, session.exit, now)  # as nearly every request does
         return _pick(job, session, now)
     session.first_tries = tuple(a for a in session.first_tries if _may_yet_answer(job, a, now))
     if session.strikes and session.first_tries:
@@ -106,7 +109,7 @@ def _pick(job: Job, session: Session, now: float) -> Attempt | Wait | Claim:
 def stay(job: Job, upstream: Upstream, exit: str, now: float) -> Attempt | Wait:
     """Use this upstream whatever its health, though within its limits."""
     health = upstream.health
-    if health.reason == Kind.PROXY_THROTTLED and health.until:
+    if health.until and health.reason == Kind.PROXY_THROTTLED:
         return Wait(health.until)
     job.busy_until = job.deadline
     return (

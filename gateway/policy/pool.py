@@ -76,7 +76,7 @@ class Pool:
         self.network = Network()
         self.tally = Tally(f"{random.getrandbits(24):06x}")
         self.usual = {stage: Usual() for stage in Stage}
-        self.gambles = Ration(burst=10, per_job=0.03, per_second=0.5)  # only lost ones count
+        self.gambles = Ration(burst=10, per_job=0.01, per_second=0.5)  # only lost ones count
         self.hedges = Ration(burst=200, per_job=0.2, per_second=2)
         self.throttled_at = self.gamble_lost_at = -inf
         self.day = int(utc() // DAY)

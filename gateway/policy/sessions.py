@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from gateway.policy.jobs import Attempt
 
 SESSION_LIFE = 1800.0  # unused for this long, it is forgotten
-SAVE_EVERY = 60.0  # how often the store hears that it is still in use
+SAVE_EVERY = 300.0  # how often the store hears that it is still in use
 MAX_SESSIONS = 500_000
 
 
@@ -38,6 +38,7 @@ class Sessions:
     def __init__(self) -> None:
         self.by_name: OrderedDict[str, Session] = OrderedDict()  # least recently used first
         self.load: Counter[str] = Counter()  # by upstream id
+        self.pinned = 0
 
     def use(self, name: str, now: float) -> Session:
         if session := self.by_name.get(name):
@@ -54,6 +55,7 @@ class Sessions:
             self._unload(session)
             if upstream_id:
                 self.load[upstream_id] += 1
+                self.pinned += 1
         session.upstream, session.exit, session.turn = upstream_id, exit, turn
         session.strikes, session.candidate, session.first_tries = 0, None, ()
 
@@ -75,6 +77,7 @@ class Sessions:
 
     def _unload(self, session: Session) -> None:
         if session.upstream:
+            self.pinned -= 1
             self.load[session.upstream] -= 1
             if not self.load[session.upstream]:
                 del self.load[session.upstream]

@@ -12,8 +12,9 @@ from gateway.policy.upstreams import POOR, Shelf, Upstream
 Choice = tuple[Upstream, Role]
 
 WINDOW = 32  # how many upstreams a comparison looks at, however many there are
+CROWD = 8  # with this many sessions on each, any upstream at or under the average will do
 MARGIN = 0.9  # a rival must be this much better to take a turn, so that equals rotate evenly
-LOAD = 0.05  # what each open connection adds to an upstream's cost
+LOAD = 0.02  # what each open connection adds to an upstream's cost
 
 
 def choose(job: Job, tier: Tier, now: float) -> Choice | None:
@@ -50,11 +51,13 @@ def gamble(job: Job, tier: Tier, now: float) -> Upstream | None:
 def choose_for_session(job: Job, tier: Tier, now: float) -> Choice | None:
     """The upstream with the fewest sessions, so that sessions get addresses of their own."""
     load, best, best_rank = job.pool.sessions.load, None, None
+    average = job.pool.sessions.pinned // (len(job.pool.upstreams) or 1)
     careful = bool(job.attempts)  # it has had a failure already: now prefer what is known to work
     for ring in tier.rings[: Shelf.RESTING]:
         for upstream in ring.walk(WINDOW):
             doubted = upstream.cost > POOR or upstream.health.state is not State.ELIGIBLE
-            rank = (careful and not upstream.proven, doubted, load.get(upstream.id, 0))
+            sharing = load.get(upstream.id, 0)
+            rank = (careful and not upstream.proven, doubted, 0 if CROWD <= sharing <= average else sharing)
             if (best_rank is None or rank < best_rank) and admits(job, upstream, now):
                 if not any(rank):
                     return upstream, Role.ORDINARY
@@ -115,7 +118,10 @@ def _least_connections(job: Job, ring: Ring, now: float) -> Upstream | None:
 
 
 def _adaptive(job: Job, ring: Ring, now: float) -> Upstream | None:
-    """The next in turn, unless a random rival is clearly better. So none gets over twice an even share."""
+    """The next in turn, unless one of one or two random rivals is clearly better.
+
+    That gives the very best about 2.5 times an even share. More are drawn only to avoid a poor one.
+    """
     in_turn = best = _round_robin(job, ring, now)
     if in_turn is None or best is None:
         return None
@@ -124,13 +130,14 @@ def _adaptive(job: Job, ring: Ring, now: float) -> Upstream | None:
         return in_turn  # even the worst is tried now and then, or it could never regain its rank
     to_beat = cost * (1 + LOAD * in_turn.active) * MARGIN
     items, random = ring.items, job.pool.random.random
-    for _ in range(8):
+    rivals = 1 + (random() < 0.5)
+    for drawn in range(1, 9):
         rival = items[int(random() * len(items))]
         rival_cost = rival.cost
         loaded = rival_cost * (1 + LOAD * rival.active)
         if loaded < to_beat and admits(job, rival, now):
             best, cost, to_beat = rival, rival_cost, loaded
-        if cost < POOR:
+        if drawn >= rivals and cost < POOR:
             break
     in_turn.passed_over += best is not in_turn
     return best

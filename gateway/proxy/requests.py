@@ -2,7 +2,7 @@
 
 import hmac
 import re
-from base64 import b64decode
+from binascii import a2b_base64
 from functools import lru_cache
 from ipaddress import IPv6Address
 from typing import NamedTuple
@@ -101,7 +101,7 @@ def basic_credentials(header: str) -> Credentials:
     scheme, _, token = header.partition(" ")
     try:
         if scheme.lower() == "basic":
-            username, _, password = b64decode(token).decode(errors="replace").partition(":")
+            username, _, password = a2b_base64(token).decode(errors="replace").partition(":")
             return username, password
     except ValueError:
         pass

@@ -85,7 +85,7 @@ class Standby:
         wanted = stock.demand.wanted(like)
         if wanted <= len(stock.ready):
             return
-        late = now - max(0.1, 3 * demand.opening_time(like))  # those begun before this may never open
+        late = now - demand.too_slow(like)
         coming = sum(attempt.began > late for attempt in stock.opening)
         room = min(2 * wanted - len(stock.opening), self._limit - self.count)
         for _ in range(min(wanted - len(stock.ready) - coming, room)):
@@ -104,7 +104,8 @@ class Standby:
             outcomes.finish(job)
         else:
             link.wait_until(never)
-            if self._stocks.get((job.host, job.port, job.view)) is stock:
+            wanted = self._stocks.get((job.host, job.port, job.view)) is stock
+            if wanted and attempt.took < demand.too_slow(job):
                 stock.ready.append(Spare(job, attempt, link))
             else:
                 self._drop(Spare(job, attempt, link))

@@ -58,7 +58,7 @@ def test_lost_gambles_are_rationed():
             bench.fail(job, attempt, Kind.CONNECT_REFUSED)
             attempt = picking.pick(job)
         bench.succeed(job, attempt, 0.001)
-    assert 40 < lost < 100
+    assert 20 < lost < 40
 
 
 def test_a_proxy_that_answers_403_to_everything_is_not_proved_by_that():
