@@ -41,7 +41,9 @@ class Upstream(asyncio.Protocol):
         head, self.head = self.head, b""
         if head.startswith(b"CONNECT"):
             refused = b"refused.test" in head
-            return self.transport.write(b"HTTP/1.1 403 No\r\nContent-Length: 0\r\n\r\n" if refused else b"HTTP/1.1 200 OK\r\n\r\n")
+            return self.transport.write(
+                b"HTTP/1.1 403 No\r\nContent-Length: 0\r\n\r\n" if refused else b"HTTP/1.1 200 OK\r\n\r\n"
+            )
         kind, size = match.groups() if (match := _SIZE.search(head)) else (b"bytes", b"0")
         start = (
             b"HTTP/1.1 200 OK\r\nServer: upstream\r\nContent-Type: text/html\r\nCache-Control: no-store\r\n"

@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import os
+import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from functools import partial
 from random import Random
 
@@ -32,9 +33,11 @@ HURRIED_DRAIN = 1.0
 log = logging.getLogger("rotagate")
 
 # aiohttp would log a malformed admin request's offending line, which may hold the token.
-_silent = logging.Logger("rotagate.admin")
-_silent.addFilter(lambda record: not record.exc_info or "aiohttp" not in type(record.exc_info[1]).__module__)
-_silent.parent = log
+_admin_log = logging.Logger("rotagate.admin")
+_admin_log.addFilter(
+    lambda record: not record.exc_info or "aiohttp" not in type(record.exc_info[1]).__module__
+)
+_admin_log.parent = log
 
 
 class Gateway:
@@ -87,19 +90,22 @@ class Gateway:
             yield self
 
     async def _listen(self, stack: AsyncExitStack) -> None:
+        """All ports are bound in one step, so whoever finds one open can use the others."""
+        with ExitStack() as on_error:
+            bound = {
+                key: on_error.enter_context(_bind(key, at)) for key, at in self.settings.listeners.items()
+            }
+            on_error.pop_all()
+        self.ports |= {key: listener.getsockname()[1] for key, listener in bound.items()}
         runner = web.AppRunner(
-            admin_app(self._backend()), access_log=None, logger=_silent, shutdown_timeout=1
+            admin_app(self._backend()), access_log=None, logger=_admin_log, shutdown_timeout=1
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         stack.push_async_callback(lambda: self.proxy.close(self.grace))
-        for key, address in self.settings.listeners.items():
-            with _binding(key, address):
-                if key == "admin_listen":
-                    await web.TCPSite(runner, *address).start()
-                    self.ports[key] = runner.addresses[0][1]
-                else:
-                    self.ports[key] = await self.proxy.listen(*address, always_ask=key == "session_listen")
+        await self.proxy.serve(bound["listen"], always_ask=False)
+        await self.proxy.serve(bound["session_listen"], always_ask=True)
+        await web.SockSite(runner, bound["admin_listen"]).start()
 
     def _backend(self) -> Backend:
         return Backend(
@@ -153,10 +159,13 @@ async def _kept_running(chore: Callable[[], Awaitable[None]]) -> None:
         await asyncio.sleep(1)
 
 
-@contextmanager
-def _binding(key: str, address: Address) -> Iterator[None]:
+def _bind(key: str, address: Address) -> socket.socket:
     try:
-        yield
+        listener = socket.create_server(
+            address, family=socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        )
     except OSError as error:
-        why = os.strerror(error.errno).lower() if error.errno and error.errno > 0 else str(error)
+        why = os.strerror(error.errno).lower() if error.errno and error.errno > 0 else "unknown host"
         raise ConfigError(f"cannot listen on {address} ({key}): {why}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit this
+    return listener

@@ -81,7 +81,7 @@ def _is_witnessed(job: Job, attempt: Attempt, failure: Failure) -> bool:
     if body and witness and witness.failure:
         witness = None
     if witness is None:
-        if any(other.upstream is not upstream and _is_doubt(other) for other in job.attempts):
+        if any(other.upstream is not upstream and _got_nothing(other) for other in job.attempts):
             return False  # this very request fails through others too
         witness = site.last_whole if body else site.last_answer
         if witness is None or witness.began < attempt.began:
@@ -91,8 +91,10 @@ def _is_witnessed(job: Job, attempt: Attempt, failure: Failure) -> bool:
     return witness.upstream is not upstream and not as_slow
 
 
-def _is_doubt(attempt: Attempt) -> bool:
-    return attempt.failure is not None and attempt.failure.blame in (Blame.UNCLEAR, Blame.BODY)
+def _got_nothing(attempt: Attempt) -> bool:
+    if (failure := attempt.failure) is None:
+        return attempt.sent  # and given up before its answer
+    return failure.kind is Kind.DEADLINE or failure.blame in (Blame.UNCLEAR, Blame.BODY)
 
 
 def _convict(job: Job, attempt: Attempt, failure: Failure) -> None:
@@ -171,8 +173,10 @@ def connected(pool: Pool, now: float) -> None:
         for upstream in pool.upstreams.values():
             pardon(pool, upstream, network.connected_at, now)
         pool.emit(Notice("upstreams can be reached again: their charges are undone", trouble=False))
+    elif network.failing and network.is_failing(len(pool.upstreams)):
+        network.doubtful = network.failing
     if network.failing:
-        network.failing.clear()
+        network.failing = set()
     network.connected_at = now
 
 

@@ -63,7 +63,7 @@ def may_stand_by(job: Job) -> bool:
 def pick_standby(like: Job) -> tuple[Job, Attempt] | None:
     """An opening ahead of demand, as a job of its own, through the upstream whose turn it is."""
     job = Job(like.pool, like.method, like.host, like.port, like.options)
-    job.view, ring = like.view, like.view.tiers[0].ready
+    job.view, ring = like.view, like.view.first_tier.ready
     upstream = choose_ready(job, ring, job.began)
     if upstream is None:
         return None

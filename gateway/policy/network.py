@@ -2,13 +2,15 @@
 
 A few failed connects in a row call for a sweep: bare connects to a spread of upstreams. If one gets
 through, the failures were theirs. If none does, it is an outage: requests fail fast, trials go round
-the upstreams, and the first that connects undoes the charges.
+the upstreams, and the first that connects undoes the charges. If something connects before the sweep
+has begun, the outage may have been a short one, so those that failed are dialled once more.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import chain, islice, zip_longest
 from math import inf
 
+from gateway.policy.failures import UNREACHABLE
 from gateway.policy.upstreams import Upstream
 
 RUN = 3  # failed connects in a row, to different upstreams, that call for a sweep
@@ -18,19 +20,26 @@ SWEEP_REST = 1.0
 
 class Network:
     def __init__(self) -> None:
-        self.failing: set[Upstream] = set()
+        self.failing: set[Upstream] = set()  # since anything last connected
+        self.doubtful: set[Upstream] = set()  # a run of those that ended by itself
         self.connected_at = -inf
         self.outage: str | None = None  # what to tell clients
         self.swept_at = -inf
 
     def unreachable(self, upstream: Upstream) -> None:
-        if len(self.failing) < RUN:
+        if len(self.failing) < SWEEP:
             self.failing.add(upstream)
 
-    def wants_sweep(self, pool_size: int, now: float) -> bool:
+    def is_failing(self, pool_size: int) -> bool:
         """Never in a pool of one, which the last resort looks after."""
-        enough = len(self.failing) >= max(2, min(RUN, pool_size))
-        return enough and not self.outage and now >= self.swept_at + SWEEP_REST
+        return len(self.failing) >= max(2, min(RUN, pool_size))
+
+    def to_sweep(self, upstreams: Collection[Upstream], now: float) -> list[Upstream]:
+        if self.outage or now < self.swept_at + SWEEP_REST:
+            return []
+        if self.is_failing(len(upstreams)):
+            return spread(upstream for upstream in upstreams if not upstream.health.held_by_operator)
+        return [upstream for upstream in self.doubtful if upstream.health.reason in UNREACHABLE]
 
 
 def spread(upstreams: Iterable[Upstream]) -> list[Upstream]:

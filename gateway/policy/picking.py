@@ -46,7 +46,7 @@ def pick_gamble(job: Job) -> Attempt | None:
     """Asked before a standby is taken, or probes and newcomers would never get a turn."""
     now = job.pool.clock()
     job.pool.ripen(now)
-    upstream = strategies.gamble(job, job.view.tiers[0], now)
+    upstream = strategies.gamble(job, job.view.first_tier, now)
     return begin(job, upstream, now, Role.GAMBLE) if upstream else None
 
 

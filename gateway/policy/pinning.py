@@ -48,7 +48,11 @@ def join(job: Job, name: str) -> Session:
 def pick(job: Job, session: Session, now: float) -> Attempt | Wait | Claim:
     if session.home:
         pin = job.pool.upstreams.get(session.upstream or "")
-        if pin and pin.shelf is Shelf.READY and not (job.attempts or session.strict or job.view is not job.pool.everything):
+        if (
+            pin
+            and pin.shelf is Shelf.READY
+            and not (job.attempts or session.strict or job.view is not job.pool.everything)
+        ):
             return stay(job, pin, session.exit, now)  # as nearly every request does
         return _pick(job, session, now)
     session.first_tries = tuple(a for a in session.first_tries if _may_yet_answer(job, a, now))

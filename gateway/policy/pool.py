@@ -109,6 +109,13 @@ class Pool:
         view = self.views[pool, country] = View(pool, country, self.upstreams.values())
         return view
 
+    def drop_empty_views(self) -> None:
+        """So that a pool, a country or a tier that has left the list is unknown again."""
+        for key, view in list(self.views.items()):
+            view.tiers = [tier for tier in view.tiers if any(ring.items for ring in tier.rings)]
+            if not view.tiers and view is not self.everything:
+                del self.views[key]
+
     def meter(self, name: str) -> Meter:
         if name not in self.meters:
             self.meters[name] = Meter(name)

@@ -72,6 +72,7 @@ def _changes(pool: Pool, rules: Rules, specs: Iterable[Spec]) -> Iterator[None]:
             pool.accounts.pop(account.key, None)
             pool.paused.discard(account)
         yield
+    pool.drop_empty_views()
     for id in succeeded:
         if memory := pool.absent.get(id):
             pool.absent[id] = memory._replace(health=UNTOUCHED)

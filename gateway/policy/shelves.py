@@ -62,6 +62,10 @@ class View:
         for upstream in upstreams:
             self.move(upstream, None, upstream.shelf)
 
+    @property
+    def first_tier(self) -> Tier:
+        return self.tiers[0] if self.tiers else Tier(0)
+
     def tier(self, number: int) -> Tier:
         for tier in self.tiers:
             if tier.number == number:

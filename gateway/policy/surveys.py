@@ -6,8 +6,8 @@ from math import inf
 from gateway.policy import blame, slots
 from gateway.policy.events import Notice
 from gateway.policy.failures import Blame, Failure, Kind
-from gateway.policy.health import Health
 from gateway.policy.jobs import Attempt, Job
+from gateway.policy.network import SWEEP_REST
 from gateway.policy.pool import Pool
 from gateway.policy.upstreams import Shelf, Upstream
 
@@ -41,28 +41,32 @@ def screened(pool: Pool, upstream: Upstream, alive: bool) -> None:
     pool.shelve(upstream)
 
 
-def swept(pool: Pool, began: float, results: list[tuple[Upstream, Health, Failure | None]]) -> None:
-    """Conclude a sweep. Each result holds the upstream's health when dialled, and its failure if any."""
-    network, now = pool.network, pool.clock()
-    network.swept_at, last_connected = now, network.connected_at
-    if any(failure and failure.blame is Blame.NOBODY for _, _, failure in results):
-        return  # out of descriptors: it shows nothing
-    for upstream, as_dialled, failure in results:
-        if failure is None:
-            blame.pardon(pool, upstream, last_connected, now)
-        elif upstream.proven:  # its vendor may be down: spare requests from finding out one by one
-            blame.charge(pool, upstream, as_dialled, failure, now)
-    if any(failure is None for _, _, failure in results):
-        blame.connected(pool, now)
-    elif results and last_connected < began:
-        hosts = {upstream.spec.host for upstream, _, _ in results}
-        cause = (
-            f"either {min(hosts)} or our own network is down"
-            if len(hosts) == 1
-            else "our own network is down"
-        )
-        network.outage = f"local outage: no upstream can be reached, so {cause}"
-        pool.emit(Notice(network.outage))
+class Sweep:
+    """One sweep, from the choice of upstreams to its conclusion."""
+
+    def __init__(self, pool: Pool) -> None:
+        network, self._pool, self._began = pool.network, pool, pool.clock()
+        self._whole_pool = network.is_failing(len(pool.upstreams))
+        self.dialled = {u: u.health for u in network.to_sweep(pool.upstreams.values(), self._began)}
+
+    def conclude(self, failures: dict[Upstream, Failure | None]) -> None:
+        pool, network, now = self._pool, self._pool.network, self._pool.clock()
+        network.swept_at = now
+        if any(failure and failure.blame is Blame.NOBODY for failure in failures.values()):
+            return  # out of descriptors: it shows nothing
+        for upstream, failure in failures.items():
+            if failure is None:
+                blame.pardon(pool, upstream, min(network.connected_at, self._began - SWEEP_REST), now)
+            elif upstream.proven:  # its vendor may be down: spare requests from finding out one by one
+                blame.charge(pool, upstream, self.dialled[upstream], failure, now)
+        if None in failures.values():
+            blame.connected(pool, now)
+        elif self._whole_pool and network.connected_at < self._began:
+            hosts = {upstream.spec.host for upstream in failures}
+            either = f"either {min(hosts)} or " if len(hosts) == 1 else ""
+            network.outage = f"local outage: no upstream can be reached, so {either}our own network is down"
+            pool.emit(Notice(network.outage))
+        network.doubtful = set()
 
 
 def is_checkable(pool: Pool, upstream: Upstream, *, on_request: bool) -> bool:

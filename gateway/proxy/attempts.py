@@ -31,6 +31,7 @@ class Hedger(NamedTuple):
 
 
 Result = TypeVar("Result", bound=Closable)
+Step = Callable[[Attempt], Awaitable[Result]]
 
 
 class Attempts(Generic[Result]):
@@ -45,7 +46,7 @@ class Attempts(Generic[Result]):
     def __init__(
         self,
         job: Job,
-        step: Callable[[Attempt], Awaitable[Result]],
+        step: Step[Result],
         client: Caller,
         queue: Queue,
         hedger: Hedger | None = None,
@@ -134,7 +135,10 @@ class Attempts(Generic[Result]):
         return self._client.eof and self._job.pool.clock() > self._job.began + HALF_CLOSE
 
     def _check_client(self) -> None:
-        if self._has_left():
+        """A plain request's unclear failure gets its witness all the same. Clients often give up before
+        `response` has passed, and a silent upstream would never be found out."""
+        job = self._job
+        if self._has_left() and (self._hedger or not job.doubts or len(job.attempts) > 1):
             raise ConnectionResetError("the client has gone")
 
 

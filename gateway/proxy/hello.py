@@ -7,28 +7,30 @@ _HANDSHAKE_RECORD = b"\x16\x03"
 _EARLY_DATA = 42  # the extension that announces a request riding with the hello (RFC 8446, 4.2.10)
 
 
-class Opening(Enum):
+class Words(Enum):
+    """What a client's first bytes in a tunnel are."""
+
     PARTIAL = auto()  # could still become a hello
     HELLO = auto()  # a whole hello with no early data, and nothing else
     OTHER = auto()
 
 
-def classify(data: bytes) -> Opening:
+def classify(data: bytes) -> Words:
     message, at = b"", 0
     while True:  # the message may be split over records, and those over packets
         header = data[at : at + 5]
         if not _HANDSHAKE_RECORD.startswith(header[:2]) or len(data) > MAX_HELLO:
-            return Opening.OTHER
+            return Words.OTHER
         end = at + 5 + int.from_bytes(header[3:])
         message += data[at + 5 : end]
         if message[:1] not in (b"", b"\1"):
-            return Opening.OTHER
+            return Words.OTHER
         if end > len(data):
-            return Opening.PARTIAL
+            return Words.PARTIAL
         at, size = end, 4 + int.from_bytes(message[1:4])
         if len(message) >= size:
             whole = len(message) == size and at == len(data)
-            return Opening.HELLO if whole and _is_harmless(message) else Opening.OTHER
+            return Words.HELLO if whole and _is_harmless(message) else Words.OTHER
 
 
 def _is_harmless(message: bytes) -> bool:

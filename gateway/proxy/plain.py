@@ -55,12 +55,8 @@ class Fetch:
             raise self._excused(attempt, failed) from None
         try:
             self._trouble = trouble = _trouble_in(job, exchange.head)
-            if (
-                trouble
-                and trouble.kind is Kind.TARGET_BLOCKED
-                and job.site.rule.retry_blocked
-                and self._may_retry()
-            ):
+            blocked = trouble and trouble.kind is Kind.TARGET_BLOCKED
+            if trouble and blocked and job.site.rule.retry_blocked and self._may_retry():
                 outcomes.answered(job, attempt, trouble)
                 raise Failed(trouble)
             attempt.enter(Stage.BODY, time.monotonic())
@@ -117,8 +113,9 @@ class Fetch:
                 upload.problem = Refused(408, "the client stopped sending the request's body")
             if upload.problem and attempt.stage is Stage.RESPONSE:
                 raise upload.problem
-        left = self._client.connection.eof and attempt.upstream.proven and failure.timed_out
-        if left or (upload and upload.problem):
+        # A request that cannot be sent again gets no witness of its own, and may just be a slow one.
+        left = self._client.connection.eof and failure.timed_out and not self._job.repeatable
+        if (left and attempt.upstream.proven) or (upload and upload.problem):
             return Failed(Failure(Kind.CLIENT_GONE, failure.stage, failure.detail))
         return failed
 
@@ -134,15 +131,15 @@ class Fetch:
         """Keep a small body back until it is whole, so that one that is cut or slow can be fetched again."""
         job, pieces = self._job, [self._content]
         self._moved_at = began = time.monotonic()
-        until = min(began + HOLD_TIME, job.deadline - min(LAST_CHANCE, job.budget.deadline / 10), job.ends_at)
+        too_late = min(job.deadline - min(LAST_CHANCE, job.budget.deadline / 10), job.ends_at)
+        until = min(began + HOLD_TIME, too_late)
         exchange.link.wait_until(lambda: min(until, self._moved_at + job.budget.stall))
         try:
             while not exchange.body.done:
                 pieces.append(await exchange.read())
                 self._moved_at = time.monotonic()
         except TimeoutError:
-            in_time = time.monotonic() < job.deadline - min(LAST_CHANCE, job.budget.deadline / 10)
-            if in_time and self._may_retry():
+            if time.monotonic() < too_late and self._may_retry():
                 detail = f"TimeoutError: the body was not whole after {time.monotonic() - began:.1f}s"
                 slow = Failed(Failure(Kind.SLOW_BODY, Stage.BODY, detail, timed_out=True))
                 raise self._excused(exchange.attempt, slow) from None
@@ -151,10 +148,15 @@ class Fetch:
     async def _stream(self, exchange: Exchange, chunked: bool) -> None:
         job, client, upload = self._job, self._client, self._upload
         events = exchange.head.noted.get("content-type", "").lower().startswith("text/event-stream")
-        quiet, waited = job.budget.idle if events else job.budget.stall, 0.0
-        exchange.link.wait_until(
-            lambda: min(max(self._moved_at, upload.moved_at if upload else 0) + quiet, job.ends_at)
-        )
+        stall, waited = job.budget.stall, 0.0
+
+        def due() -> float:
+            moved_at = max(self._moved_at, upload.moved_at) if upload else self._moved_at
+            if events and not client.connection.eof:  # look in now and then, in case the client has gone
+                return min(moved_at + job.budget.idle, time.monotonic() + stall, job.ends_at)
+            return min(moved_at + stall, job.ends_at)
+
+        exchange.link.wait_until(due)
         while not exchange.body.done:
             self._moved_at = time.monotonic()
             try:
@@ -164,7 +166,7 @@ class Fetch:
             except TimeoutError:
                 if time.monotonic() >= job.ends_at or events:
                     raise Failed(Failure(Kind.DEADLINE, Stage.BODY, "its time was up")) from None
-                detail = f"TimeoutError: the body made no progress for {quiet:g}s"
+                detail = f"TimeoutError: the body made no progress for {stall:g}s"
                 raise Failed(Failure(Kind.SLOW_BODY, Stage.BODY, detail, timed_out=True)) from None
             waited += time.monotonic() - self._moved_at
             client.write(content)
@@ -172,9 +174,8 @@ class Fetch:
                 raise Failed(Failure(Kind.DEADLINE, Stage.BODY, "its pool reached the daily limit"))
             if client.connection.writing_paused:
                 await client.drain(job.budget.idle)
-        outcomes.delivered(
-            job, exchange.attempt, job.bytes if job.bytes > HOLD_SIZE and not events else 0, waited
-        )
+        timed = job.bytes > HOLD_SIZE and not events
+        outcomes.delivered(job, exchange.attempt, job.bytes if timed else 0, waited)
 
     def _head(self, exchange: Exchange, chunked: bool) -> bytes:
         client, head, body, upload = self._client, exchange.head, exchange.body, self._upload
@@ -194,17 +195,15 @@ class Fetch:
     def _framed(exchange: Exchange, content: bytes, chunked: bool) -> bytes:
         if not chunked:
             return content
-        return (
-            chunk(content) + b"0\r\n%b\r\n" % exchange.body.trailers if exchange.body.done else chunk(content)
-        )
+        last = b"0\r\n%b\r\n" % exchange.body.trailers if exchange.body.done else b""
+        return chunk(content) + last
 
 
 def _trouble_in(job: Job, head: Head) -> Failure | None:
     status = head.status
     if sign := block_sign(status, head.noted, job.site.rule.block_statuses):
-        return Failure(
-            Kind.TARGET_BLOCKED, Stage.RESPONSE, sign, status, retry_after(head.noted, job.pool.utc())
-        )
-    return (
-        Failure(Kind.TARGET_HTTP_ERROR, Stage.RESPONSE, f"status {status}", status) if status >= 400 else None
-    )
+        wait = retry_after(head.noted, job.pool.utc())
+        return Failure(Kind.TARGET_BLOCKED, Stage.RESPONSE, sign, status, wait)
+    if status >= 400:
+        return Failure(Kind.TARGET_HTTP_ERROR, Stage.RESPONSE, f"status {status}", status)
+    return None

@@ -1,6 +1,7 @@
 """The proxy's listeners: they turn each request into a job, and see it ended."""
 
 import asyncio
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,14 +15,15 @@ from gateway.policy.options import Options
 from gateway.policy.pool import Pool
 from gateway.policy.spec import Credentials
 from gateway.proxy import replies, socks
-from gateway.proxy.attempts import Attempts
+from gateway.proxy.attempts import Attempts, Hedger
 from gateway.proxy.front import HEAD_TIME, Client, Front, hang_up
+from gateway.proxy.opening import Means
 from gateway.proxy.plain import Fetch
 from gateway.proxy.queue import Peers, Queue
 from gateway.proxy.requests import authorised, basic_credentials, forwarded, target_of
 from gateway.proxy.standby import Standby
 from gateway.proxy.tasks import Tasks
-from gateway.proxy.tunnels import Tunnels
+from gateway.proxy.tunnels import Dialect, Tunnels
 from gateway.upstream.dialer import Dialer
 from gateway.upstream.exchange import Request
 from gateway.upstream.idle import IdleLinks
@@ -31,6 +33,8 @@ REPEATABLE = ("GET", "HEAD", "OPTIONS")
 ACCEPTS = 4  # uvloop accepts one connection a turn from each listening descriptor, so it gets several
 BACKLOG = 4096
 RESERVE = 64  # descriptors kept for the store, the admin port and the rest of the process
+HTTP = Dialect(replies.established, replies.job_error)
+SOCKS = Dialect(lambda job, attempt: socks.reply(0), lambda job, refused: socks.refusal(refused))
 
 
 class Proxy:
@@ -40,7 +44,7 @@ class Proxy:
         self.tasks = Tasks()
         self.queue = Queue(pool, peers)
         self.standby = Standby(dialer, self.tasks, limit=min(1024, descriptors // 8))
-        self.tunnels = Tunnels(dialer, self.queue, self.standby, self.tasks)
+        self.tunnels = Tunnels(Means(dialer, self.queue, self.standby, Hedger(self.tasks, dialer.alarms)))
         self.idle = IdleLinks(limit=min(4096, descriptors // 4))
         self._fetching: dict[Job, Client] = {}
         self._greeting: dict[Link, None] = {}  # SOCKS clients that have yet to name a target, oldest first
@@ -49,8 +53,7 @@ class Proxy:
         self._draining = False
         pool.listeners.append(self._on_event)
 
-    async def listen(self, host: str, port: int, *, always_ask: bool = False) -> int:
-        """Returns the port, which the system chooses if it is given as 0."""
+    async def serve(self, listener: socket.socket, *, always_ask: bool) -> None:
         loop, on_request = asyncio.get_running_loop(), partial(self._on_request, always_ask)
         front = Front(
             self._dialer.alarms,
@@ -59,16 +62,12 @@ class Proxy:
             partial(self._on_socks, always_ask),
             self._make_room,
         )
-        server = await loop.create_server(front, host, port, backlog=BACKLOG)
         self._fronts.append(front)
-        self._servers.append(server)
-        for _ in range(ACCEPTS - 1):
-            self._servers.append(
-                await loop.create_server(front, sock=server.sockets[0].dup(), backlog=BACKLOG)
-            )
-        bound: tuple[str, int] = server.sockets[0].getsockname()[:2]
-        self._dialer.own[bound[1]] = bound[0]
-        return bound[1]
+        host, port = listener.getsockname()[:2]
+        self._dialer.own[port] = host
+        copies = 0 if isinstance(loop, asyncio.BaseEventLoop) else ACCEPTS - 1
+        for copy in [listener, *(listener.dup() for _ in range(copies))]:
+            self._servers.append(await loop.create_server(front, sock=copy, backlog=BACKLOG))
 
     def tick(self) -> None:
         self.standby.expire(time.monotonic())
@@ -78,12 +77,12 @@ class Proxy:
 
     @property
     def busy(self) -> int:
-        return len(self._fetching) + len(self.tunnels.open)
+        return len(self._fetching) + len(self.tunnels)
 
     def gauges(self) -> dict[str, int]:
         return {
             "requests": len(self._fetching),
-            "tunnels": len(self.tunnels.open),
+            "tunnels": len(self.tunnels),
             "queued": self.queue.waiting,
             "standbys": self.standby.count,
             "idle_connections": len(self.idle),
@@ -104,7 +103,10 @@ class Proxy:
         self.tunnels.close(stopping)
         for job, client in self._fetching.items():
             with suppress(ConnectionError):
-                client.cut() if job.status else client.write(replies.job_error(job, stopping))
+                if job.status:
+                    client.cut()
+                else:
+                    client.write(replies.job_error(job, stopping))
         for front in self._fronts:
             front.close(busy_too=True)
         await self.tasks.cancel()
@@ -117,7 +119,7 @@ class Proxy:
     def _make_room(self) -> bool:
         """False if one more client could leave a job without the descriptor for its upstream."""
         clients = sum(map(len, self._fronts)) + len(self._greeting)
-        used = clients + len(self._fetching) + 2 * len(self.tunnels.open) + self.standby.count
+        used = clients + len(self._fetching) + 2 * len(self.tunnels) + self.standby.count
         room = self._descriptors - RESERVE - self._descriptors // 16 - used
         if room < len(self.idle):
             self.idle.expire(life=0)
@@ -139,19 +141,17 @@ class Proxy:
                 client.write(replies.help_page(message.headers.get("Host", "HOST:PORT")))
                 return client
             login = message.headers.get("Proxy-Authorization")
-            options = authorised(
-                basic_credentials(login) if login else None, self.password, always_ask=always_ask
-            )
+            options = self._authorise(always_ask, basic_credentials(login) if login else None)
             if message.method == "CONNECT":
                 job = Job(self._pool, "CONNECT", *target_of(message.path), options)
-                link = client.detach()
-                await self.tunnels.serve(job, link, replies.established, partial(_refuse_connect, job, link))
+                await self.tunnels.serve(job, client.detach(), HTTP)
             else:
                 target, request = forwarded(message)
                 repeatable = message.method in REPEATABLE and client.content.at_eof() and not message.chunked
-                await self._fetch(
-                    Job(self._pool, message.method, *target, options, repeatable), client, request
-                )
+                job = Job(self._pool, message.method, *target, options, repeatable)
+                await self._fetch(job, client, request)
+            if client.connection.writing_paused and client.keep_alive:  # pipelined, and not being read
+                await client.drain(self._pool.rules.budget.idle)
         except Refused as refused:
             client.keep_alive = False
             client.connection.refuse(refused.status, str(refused))
@@ -203,10 +203,4 @@ class Proxy:
             self._greeting.pop(link, None)
         link.retire()
         job = Job(self._pool, "CONNECT", *target, options)
-        return await self.tunnels.serve(
-            job, link, lambda *_: socks.reply(0), lambda refused: hang_up(link, socks.refusal(refused))
-        )
-
-
-def _refuse_connect(job: Job, link: Link, refused: Refused) -> None:
-    hang_up(link, replies.job_error(job, refused))
+        return await self.tunnels.serve(job, link, SOCKS)

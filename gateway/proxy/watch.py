@@ -7,9 +7,7 @@ from itertools import cycle, islice
 
 from gateway.policy import blame, surveys, upkeep
 from gateway.policy.failures import Failed, Failure, Kind, Stage
-from gateway.policy.health import Health
 from gateway.policy.jobs import Attempt, Job
-from gateway.policy.network import spread
 from gateway.policy.pool import Pool
 from gateway.policy.upstreams import Upstream
 from gateway.proxy.tasks import Tasks
@@ -46,9 +44,9 @@ class Watch:
         if pool.network.outage:
             for upstream in islice(self._trials, TRIALS * (len(self.tasks) < self._limit)):
                 self.tasks.spawn(self._trial(upstream))
-        elif not self._sweeping and pool.network.wants_sweep(len(pool.upstreams), pool.clock()):
+        elif not self._sweeping and (sweep := surveys.Sweep(pool)).dialled:
             self._sweeping = True
-            self.tasks.spawn(self._sweep())
+            self.tasks.spawn(self._sweep(sweep))
 
     async def _screen(self, upstream: Upstream, after: float) -> None:
         greeting = _GREETINGS.get(upstream.spec.scheme) if surveys.must_speak(self._pool, upstream) else None
@@ -60,16 +58,10 @@ class Watch:
         if not failure or failure.kind is not Kind.LOCAL_RESOURCE:
             surveys.screened(self._pool, upstream, alive=failure is None)
 
-    async def _sweep(self) -> None:
-        pool, began = self._pool, time.monotonic()
-
-        async def knock(upstream: Upstream) -> tuple[Upstream, Health, Failure | None]:
-            return upstream, upstream.health, await self._reach(upstream)
-
+    async def _sweep(self, sweep: surveys.Sweep) -> None:
+        self._trials, chosen = cycle(sweep.dialled), list(sweep.dialled)[: max(8, self._limit)]
         try:
-            chosen = spread(u for u in pool.upstreams.values() if not u.health.held_by_operator)
-            self._trials = cycle(chosen)
-            surveys.swept(pool, began, await asyncio.gather(*map(knock, chosen[: max(8, self._limit)])))
+            sweep.conclude(dict(zip(chosen, await asyncio.gather(*map(self._reach, chosen)), strict=True)))
         finally:
             self._sweeping = False
 

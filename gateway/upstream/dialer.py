@@ -1,10 +1,10 @@
 """Connecting to an upstream, and opening a tunnel through it."""
 
 import asyncio
+import errno
 import socket
 import ssl
 import time
-from collections.abc import Awaitable
 from functools import cached_property, partial
 from ipaddress import ip_address
 
@@ -81,8 +81,13 @@ class Dialer:
                 raise Failed(diagnose(job, attempt, error)) from None
             raise
 
-    def _dial(self, link: Link, address: str, port: int) -> Awaitable[object]:
-        return self._loop.create_connection(lambda: link, address, port)
+    async def _dial(self, link: Link, address: str, port: int) -> None:
+        try:
+            await self._loop.create_connection(lambda: link, address, port)
+        except OSError as error:
+            if error.errno == errno.EADDRNOTAVAIL and ":" in address:  # for IPv4 it means "out of ports"
+                raise OSError(errno.ENETUNREACH, "this machine has no IPv6 address") from None
+            raise
 
     async def _dial_name(self, link: Link, host: str, port: int, due: float) -> None:
         addresses = await self._resolve(host)

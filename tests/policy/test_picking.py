@@ -175,6 +175,14 @@ def test_silent_endpoints_of_an_untried_account_are_not_gone_through_five_at_a_t
             bench.fail(job, attempt, Kind.HANDSHAKE_TIMEOUT, seconds=1, timed_out=True)
 
 
+def test_a_pool_that_has_left_the_list_is_unknown_again():
+    bench = Bench(specs(1, pool="dc"))
+    bench.serve(user="pool-dc")
+    bench.load(specs(1, pool="home"))
+    with pytest.raises(Refused, match="unknown pool 'dc'"):
+        bench.job(user="pool-dc")
+
+
 def test_a_session_lasts_thirty_minutes_from_its_last_use():
     bench = Bench(specs(3))
     bench.serve(user="session-a")

@@ -70,6 +70,22 @@ async def test_slow_drip_and_silent_clients_are_timed_out(world, monkeypatch):
     assert await silent.read() == b""
 
 
+async def test_pipelined_requests_stop_while_their_answers_go_unread(world):
+    gateway = await world.gateway([await world.upstream()])
+    page = b"HTTP/1.1 200 OK\r\nContent-Length: 30000\r\n\r\n" + bytes(30_000)
+
+    async def target(reader, writer):
+        while await reader.readuntil(b"\r\n\r\n"):
+            writer.write(page)
+
+    request = b"GET http://site.test:%d/ HTTP/1.1\r\nHost: x\r\n\r\n" % await world.script(target)
+    await gateway.open(request * 5000)
+    served = 0
+    while served != (served := gateway.pool.tally.jobs) or not served:
+        await asyncio.sleep(0.3)
+    assert served < 2500  # what the kernel's buffers may hold
+
+
 async def test_the_proxy_port_in_a_browser_explains_itself(world):
     gateway = await world.gateway([])
     async with world.client.get(gateway.proxy) as reply:

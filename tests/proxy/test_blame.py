@@ -63,6 +63,29 @@ async def test_a_failing_site_cools_no_upstream_during_its_outage_or_after(world
     assert (await gateway.api("/transitions")).json["transitions"] == []
 
 
+async def test_one_slow_page_on_a_quick_site_costs_no_upstream(world):
+    site, budget = await world.site(), {"response": "400ms", "deadline": "500ms"}
+    gateway = await world.gateway(await world.upstreams(3), budget=budget)
+    slow = asyncio.ensure_future(gateway.get(site.url("/sleep/5")))
+    while not slow.done():
+        await gateway.exit_for(site.url())
+    assert slow.result().failures == ["response_timeout", "deadline"]
+    assert (await gateway.api("/blocks")).json["total"] == 0
+
+
+async def test_a_silent_upstream_is_found_out_though_clients_give_up_first(world):
+    site, (silent, other) = await world.site(), await world.upstreams(2)
+    gateway = await world.gateway([silent, other], strategy="round_robin", budget={"response": "1200ms"})
+    for _ in range(2):
+        await gateway.exit_for(site.url())
+    silent.mode = Mode.SILENT
+    _, writer = await gateway.open(f"GET {site.url()} HTTP/1.0\r\n\r\n".encode())
+    await until(lambda: len(silent.asked) == 2)
+    writer.close()
+    await gateway.quiet()
+    assert [block["reason"] for block in (await gateway.view(silent))["blocks"]] == ["response_timeout"]
+
+
 async def test_a_witness_cools_the_pair_and_then_the_upstream(world):
     bad, site = await world.upstream(Mode.NO_EXIT), await world.site()
     gateway = await world.gateway([bad, await world.upstream()], strategy="round_robin")
@@ -201,6 +224,16 @@ async def test_after_a_local_outage_the_whole_pool_is_back_within_two_seconds(wo
     await until(all_back, 2)
     assert await succeeds(gateway, site.url())
     assert sum(record.getMessage().startswith("local outage") for record in caplog.records) == 1
+
+
+async def test_an_outage_too_short_to_be_noticed_costs_nothing_either(world):
+    upstreams, site = await world.upstreams(20), await world.site()
+    gateway = await world.gateway(upstreams, strategy="round_robin")
+    for mode in (Mode.DOWN, Mode.GOOD):
+        for upstream in upstreams:
+            await upstream.become(mode)
+        await gateway.get(site.url())
+    await until(lambda: all(u.health.state == "eligible" for u in gateway.pool.upstreams.values()), 2)
 
 
 async def test_one_vendor_going_down_is_not_a_local_outage(world, caplog):

@@ -229,6 +229,15 @@ async def test_an_event_stream_may_be_quiet_for_longer_than_stall(world):
     assert (await gateway.raw(GET)).endswith(b"data: late\n\n")
 
 
+async def test_a_quiet_event_stream_ends_when_its_client_has_gone(world):
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n"
+    gateway = await world.gateway([await world.replying(head, hold=True)], budget=QUICK)
+    reader, writer = await gateway.open(GET)
+    await reader.readuntil(b"\r\n\r\n")
+    writer.close()
+    await gateway.quiet()
+
+
 async def test_a_slow_upload_stops_the_deadlines_clock(world):
     async def drip():
         for _ in range(8):

@@ -11,7 +11,7 @@ from gateway.policy.jobs import Attempt
 from gateway.policy.options import NO_OPTIONS
 from gateway.policy.spec import Spec
 from gateway.proxy import socks
-from gateway.proxy.hello import Opening, classify
+from gateway.proxy.hello import Words, classify
 from gateway.upstream.alarms import Alarms
 from gateway.upstream.bodies import body_of
 from gateway.upstream.diagnosis import TROUBLES
@@ -107,9 +107,9 @@ def test_a_socks_client(pieces):
 @given(splits(HELLO[5:]), st.floats(0, 1, exclude_max=True))
 def test_a_hello_in_any_records_is_whole_only_at_its_last_byte(records, fraction):
     data = b"".join(HELLO[:3] + len(record).to_bytes(2) + record for record in records)
-    assert classify(data[: int(len(data) * fraction)]) is Opening.PARTIAL
-    assert classify(data) is Opening.HELLO
-    assert classify(data + b"\x17") is Opening.OTHER
+    assert classify(data[: int(len(data) * fraction)]) is Words.PARTIAL
+    assert classify(data) is Words.HELLO
+    assert classify(data + b"\x17") is Words.OTHER
 
 
 @given(st.data(), st.sampled_from(list(REPLIES)), st.binary(max_size=30))
