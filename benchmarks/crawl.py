@@ -24,6 +24,8 @@ from tests.kit import World
 
 SPIDER = Path(__file__).with_name("crawl_spider.py")
 PAGE = "<p>A line of an ordinary page.</p>\n" * 500
+PATIENCE = 90.0  # then a crawl is stopped, with the pages that it has
+DEBT = 5.0  # seconds
 MARGIN = 1.05  # whoever knows the limit stays this far inside it
 
 
@@ -36,6 +38,7 @@ class Scene:
     burst: int = 5
     round_trip: float = 0.03  # to an upstream
     retry_after: bool = True  # whether a 429 says how long to wait
+    strict: bool = False  # whether a refused request counts against the limit, up to `DEBT`
 
 
 @dataclass
@@ -57,6 +60,8 @@ class Limiter:
         self.refused += 1
         if address in self.banned:
             return web.Response(status=403, text="banned")
+        if scene.strict and early < DEBT:
+            self._full_at[address], early = full_at, early + 1 / scene.rate
         headers = {"Retry-After": str(ceil(early))} if scene.retry_after else {}
         return web.Response(status=429, text="slow down", headers=headers)
 
@@ -110,9 +115,13 @@ async def crawl(world: World, scene: Scene, run: str) -> Result:
     limiter = site.handler = Limiter(scene, {upstream.exit for upstream in upstreams[2::5]})
     settings = await contender(world, upstreams, MARGIN / scene.rate if paced else 0)
     settings |= dict.fromkeys(("CONCURRENT_REQUESTS", "CONCURRENT_REQUESTS_PER_DOMAIN"), scene.concurrency)
-    code, output, errors = await world.run(
-        sys.executable, SPIDER, site.url("", tls=True), scene.pages, json.dumps(settings)
-    )
+    try:
+        async with asyncio.timeout(PATIENCE):
+            code, output, errors = await world.run(
+                sys.executable, SPIDER, site.url("", tls=True), scene.pages, json.dumps(settings)
+            )
+    except TimeoutError:
+        return Result(len(site.hits) - limiter.refused, PATIENCE, limiter.refused)
     if code:
         raise RuntimeError(f"the crawl failed:\n{errors}")
     return Result(**json.loads(output), wasted=limiter.refused)
@@ -129,7 +138,7 @@ async def main(scene: Scene, only: str) -> None:
     print("| Crawl | Pages | Seconds | Wasted requests |\n|---|--:|--:|--:|")
     for run in (run for run in RUNS if only in run):
         with TemporaryDirectory() as folder:
-            async with World(Path(folder)) as world, asyncio.timeout(60 + 10 * floor):
+            async with World(Path(folder)) as world:
                 pages, seconds, wasted = await crawl(world, scene, run)
         print(f"| {run} | {pages} | {seconds:.1f} | {wasted} |", flush=True)
 
@@ -138,9 +147,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--pages", type=int, default=Scene.pages)
     parser.add_argument("--concurrency", type=int, default=Scene.concurrency)
+    parser.add_argument("--strict", action="store_true", help="refused requests count against the limit too")
     parser.add_argument("--retry-after", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--only", default="", help="run the crawls whose name holds this text")
     args = parser.parse_args()
     asyncio.run(
-        main(Scene(args.pages, concurrency=args.concurrency, retry_after=args.retry_after), args.only)
+        main(
+            Scene(args.pages, concurrency=args.concurrency, strict=args.strict, retry_after=args.retry_after),
+            args.only,
+        )
     )

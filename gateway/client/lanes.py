@@ -12,7 +12,7 @@ from math import inf
 
 from gateway.client.sessions import new_session_name
 
-FIRST_GAP = 1.0  # seconds between a lane's requests to a site, after its first 429
+FIRST_GAP = 0.2  # seconds between a lane's requests to a site, after its first 429
 LONGEST_GAP = 60.0
 SHORTEST_GAP = 0.01  # below this the lane is no longer paced
 EASING = 0.97  # with each page: about one 429 in 25 requests, for three quarters of the allowed rate

@@ -30,7 +30,7 @@ def test_a_slowed_lane_waits_only_for_that_site():
     lanes.give_back(lane)
     assert lanes.take("b", 0) == (lane, 0)
     lanes.give_back(lane)
-    assert lanes.take("a", 0.25) == (lane, pytest.approx(FIRST_GAP - 0.25))
+    assert lanes.take("a", 0.05) == (lane, pytest.approx(FIRST_GAP - 0.05))
 
 
 def test_pace_is_bounded_and_wears_off():
