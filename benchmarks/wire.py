@@ -265,7 +265,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=(parts := [*WORKS, *VARIANTS, *others]), default=parts)
     parser.add_argument("--proxies", nargs="+", choices=list(PROXIES), default=list(PROXIES))
-    parser.add_argument("--seconds", type=float, default=2, help="of each turn")
+    parser.add_argument("--seconds", type=float, default=1, help="of each turn")
     options = parser.parse_args()
     rig.take_load_core()
     with bench(options.seconds, options.proxies) as it:

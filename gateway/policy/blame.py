@@ -68,9 +68,16 @@ def judge_doubts(job: Job) -> None:
             continue
         if _is_witnessed(job, attempt, attempt.failure):
             _convict(job, attempt, attempt.failure)
-        elif job.site.failing == (attempt.upstream,) and not attempt.upstream.trouble:
-            attempt.upstream.stumbled()  # no proof, but no other is failing there: try those first
+        elif job.site.failing == (attempt.upstream,):  # no proof, but no other is failing there
+            suspect(job.pool, attempt.upstream)
         slots.end_trial(job, attempt)
+
+
+def suspect(pool: Pool, upstream: Upstream) -> None:
+    """Charge nothing, but have others tried first."""
+    if not upstream.trouble:
+        upstream.stumbled()
+    _miss(pool, upstream)
 
 
 def _is_witnessed(job: Job, attempt: Attempt, failure: Failure) -> bool:

@@ -6,6 +6,7 @@ from gateway.policy.failures import Blame, Failure, Kind, Stage
 from gateway.policy.gauges import Usual
 from gateway.policy.jobs import Attempt, Job
 
+LONG_WAIT = 1.0
 SLOW_STREAM = 5  # times the usual time per byte
 
 
@@ -81,6 +82,8 @@ def failed(job: Job, attempt: Attempt, failure: Failure) -> None:
         job.site.hedges.refund()  # it put no load on the target
     if job.session and failure.blame is not Blame.NOBODY:
         pinning.failed(job.session, attempt, now)
+    if failure.kind is Kind.CLIENT_GONE:
+        _given_up(job, attempt)
     blame.assign(job, attempt, failure, now)
 
 
@@ -88,6 +91,7 @@ def dropped(job: Job, attempt: Attempt) -> None:
     """The attempt is over, with nothing more to learn from it."""
     if attempt.elapsed is None:
         attempt.elapsed = job.pool.clock() - attempt.began
+        _given_up(job, attempt)
     slots.release(job, attempt)
     if (attempt.upstream.trial or attempt.block) and attempt not in job.doubts:
         slots.end_trial(job, attempt)
@@ -114,6 +118,16 @@ def finish(job: Job, error: str | None = None) -> None:
         tally.abandoned += 1
     if error or job.pool.announce_all:
         job.pool.emit(Finished(job))
+
+
+def _given_up(job: Job, attempt: Attempt) -> None:
+    """Clients that always give up before our own timeout must not keep a silent upstream in favour."""
+    if (
+        attempt.sent
+        and attempt.stage is not Stage.BODY
+        and job.pool.clock() > attempt.stage_began + LONG_WAIT
+    ):
+        blame.suspect(job.pool, attempt.upstream)
 
 
 def _timed(job: Job, attempt: Attempt, stage: Stage, seconds: float, now: float) -> None:

@@ -4,6 +4,7 @@ Until a target has answered, the pin is provisional, and moves once its first tr
 it is settled: it moves only when it has failed twice running and another upstream then reaches the site.
 """
 
+from math import inf
 from typing import NamedTuple
 
 from gateway.policy.events import SessionChanged
@@ -18,6 +19,8 @@ from gateway.policy.strategies import choose_for_session
 from gateway.policy.upstreams import Shelf, Upstream
 
 BLIP = 0.5  # the pause before the pin is tried again
+STRIKES = (2, 6, inf)  # failures in a row that may move a session, by how many doubts there are
+MAX_REACHED = 8
 MAX_NOTED_SITES = 64
 
 
@@ -48,11 +51,8 @@ def join(job: Job, name: str) -> Session:
 def pick(job: Job, session: Session, now: float) -> Attempt | Wait | Claim:
     if session.home:
         pin = job.pool.upstreams.get(session.upstream or "")
-        if (
-            pin
-            and pin.shelf is Shelf.READY
-            and not (job.attempts or session.strict or job.view is not job.pool.everything)
-        ):
+        simple = not (job.attempts or session.strict) and job.view is job.pool.everything
+        if simple and pin and pin.shelf is Shelf.READY:
             return stay(job, pin, session.exit, now)  # as nearly every request does
         return _pick(job, session, now)
     session.first_tries = tuple(a for a in session.first_tries if _may_yet_answer(job, a, now))
@@ -116,15 +116,15 @@ def stay(job: Job, upstream: Upstream, exit: str, now: float) -> Attempt | Wait:
     if health.until and health.reason == Kind.PROXY_THROTTLED:
         return Wait(health.until)
     job.busy_until = job.deadline
-    return (
-        begin(job, upstream, now, Role.ORDINARY, exit)
-        if has_room(job, upstream, now)
-        else Wait(job.busy_until)
-    )
+    if has_room(job, upstream, now):
+        return begin(job, upstream, now, Role.ORDINARY, exit)
+    return Wait(job.busy_until)
 
 
 def answered(job: Job, session: Session, attempt: Attempt) -> None:
     through = attempt.upstream.id, attempt.exit
+    if job.site.name != session.home and job.site.name not in session.reached:
+        session.reached = (job.site.name, *session.reached)[:MAX_REACHED]
     if through == session.candidate:
         job.pool.pin(session, *through)
     elif through == (session.upstream, session.exit):
@@ -160,13 +160,15 @@ def _why_lost(job: Job, session: Session, pin: Upstream | None, now: float) -> s
 
 
 def _may_move(job: Job, session: Session, pin: Upstream, failure: Failure) -> bool:
-    if session.strict or session.strikes < 2 or failure.kind is Kind.PROXY_THROTTLED:
+    if session.strict or session.strikes < STRIKES[0] or failure.kind is Kind.PROXY_THROTTLED:
         return False
     if failure.blame in (Blame.UPSTREAM, Blame.ACCOUNT) or job.site.name == session.home:
         return True
-    # A third-party site. An upstream that refuses it, or is carrying other traffic, is not broken.
-    silent = failure.kind not in (Kind.TUNNEL_REFUSED, Kind.TARGET_TLS) and not session.active > 1
-    return pin.worked_at < job.began and (silent or pin.health.state is not State.ELIGIBLE)
+    # This may be a third party's site, which is no reason to change a logged-in address. That is
+    # likelier if the session has never reached it, and if the upstream is well enough to refuse it.
+    doubts = (job.site.name not in session.reached) + (failure.kind in (Kind.TUNNEL_REFUSED, Kind.TARGET_TLS))
+    broken = session.strikes >= STRIKES[doubts] or pin.health.state is not State.ELIGIBLE
+    return broken and pin.worked_at < job.began
 
 
 def _elsewhere(job: Job, session: Session, pin: Upstream, failure: Failure, now: float) -> Attempt | Wait:
@@ -175,15 +177,10 @@ def _elsewhere(job: Job, session: Session, pin: Upstream, failure: Failure, now:
     if session.candidate:
         id, exit = session.candidate
         upstream = pool.upstreams.get(id)
-        untried = all(attempt.exit != exit for attempt in job.attempts)
-        if (
-            upstream
-            and upstream.shelf is not None
-            and untried
-            and (upstream is pin or admits(job, upstream, now))
-        ):
+        usable = upstream and upstream.shelf is not None and (upstream is pin or admits(job, upstream, now))
+        if upstream and usable and all(attempt.exit != exit for attempt in job.attempts):
             return stay(job, upstream, exit, now)
-    if pin.spec.rotating and failure.blame is not Blame.UPSTREAM and failure.blame is not Blame.ACCOUNT:
+    if pin.spec.rotating and failure.blame not in (Blame.UPSTREAM, Blame.ACCOUNT):
         session.candidate = pin.id, pool.new_exit()
         return stay(job, pin, session.candidate[1], now)
     found = search(job, now, choose_for_session)

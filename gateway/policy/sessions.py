@@ -21,6 +21,7 @@ class Session:
     exit: str = ""  # the eight digits that fill `{session}`
     turn: int = 0  # counts its pins: between gateways, the highest wins
     home: str | None = None  # the first site that it reached; until then it is not settled
+    reached: tuple[str, ...] = ()  # the last few sites that answered it
     strict: bool = False
     claimed: bool = False  # the shared store has agreed to this pin
     saved_at: float = -inf

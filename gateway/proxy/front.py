@@ -18,7 +18,7 @@ from aiohttp.http_exceptions import BadHttpMethod, InvalidHeader, InvalidURLErro
 
 from gateway.proxy.replies import plain_error
 from gateway.upstream.alarms import Alarms
-from gateway.upstream.link import Link, close
+from gateway.upstream.link import Link, close, half_close
 
 MAX_HEAD = 128 * 1024
 HEAD_TIME = 10.0  # for a new connection's first request, and from the first byte of any other
@@ -250,7 +250,7 @@ def hang_up(link: Link, last_words: bytes) -> None:
     if link.eof or link.transport.is_closing():
         link.close()
     else:
-        link.transport.write_eof()
+        half_close(link.transport)
         link.transport.set_protocol(asyncio.Protocol())  # discards what comes, and closes at its end
         link.take()
         asyncio.get_running_loop().call_later(1, link.transport.abort)

@@ -10,7 +10,7 @@ from gateway.policy.failures import Failure, Kind, Stage
 from gateway.policy.jobs import Attempt, Job
 from gateway.proxy import splice
 from gateway.upstream.alarms import Alarm, Alarms
-from gateway.upstream.link import Link, close
+from gateway.upstream.link import Link, close, half_close
 
 
 class Relay:
@@ -95,9 +95,8 @@ class Relay:
         # One side has shut its half. It has probably gone, and the other may never notice.
         near, far = self._client, self._upstream
         abandoned = (near.eof or far.eof) and not (near.congested or far.congested)
-        return min(
-            self._active_at + (min(budget.stall, budget.idle) if abandoned else budget.idle), self.job.ends_at
-        )
+        quiet = min(budget.stall, budget.idle) if abandoned else budget.idle
+        return min(self._active_at + quiet, self.job.ends_at)
 
     def _time_out(self) -> None:
         unanswered = self._asked and not self._answered and not self._client.eof
@@ -106,11 +105,8 @@ class Relay:
     def half_closed(self, end: "_End") -> None:
         if end.peer.eof or (end.is_upstream and self._asked and not self._answered):
             self.close(by=end)
-        elif end.peer.transport.can_write_eof() and not end.peer.transport.is_closing():
-            try:
-                end.peer.transport.write_eof()
-            except OSError:
-                self.close()
+        else:
+            half_close(end.peer.transport)
         self.rearm()
 
 

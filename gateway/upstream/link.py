@@ -21,6 +21,15 @@ def close(transport: asyncio.Transport) -> None:
         transport.close()
 
 
+def half_close(transport: asyncio.Transport) -> None:
+    """Tell the peer that no more is coming, where the transport can."""
+    if transport.can_write_eof() and not transport.is_closing():
+        try:
+            transport.write_eof()
+        except OSError:  # it has been reset
+            transport.abort()
+
+
 class Link(asyncio.Protocol):
     __slots__ = (
         "_drained",

@@ -77,6 +77,24 @@ def test_a_proxy_that_answers_403_to_everything_is_not_proved_by_that():
     assert served < 15
 
 
+@pytest.mark.parametrize("proven", [False, True])
+def test_an_upstream_on_which_clients_give_up_is_charged_nothing_but_used_less(proven):
+    bench, lost = Bench(specs(3)), 0
+    hollow = bench.upstreams[0]
+    for _ in range(9 * proven):
+        bench.serve()
+    for _ in range(300):
+        job = bench.job()
+        attempt = picking.pick(job)
+        if attempt.upstream is hollow:
+            lost, attempt.sent = lost + 1, True
+            bench.wait(10)
+            outcomes.dropped(job, attempt)
+        else:
+            bench.succeed(job, attempt)
+    assert (lost < 15, hollow.failures, hollow.health.state) == (True, 0, State.ELIGIBLE)
+
+
 def test_failures_of_attempts_already_under_way_do_not_extend_a_cooldown():
     bench = Bench(specs(1))
     [upstream], jobs = bench.upstreams, [bench.job() for _ in range(3)]

@@ -77,6 +77,22 @@ async def test_a_third_party_site_does_not_move_a_session(scene, tls):
     assert await gateway.exit_for(site.url(), user="session-a") == exit
 
 
+@pytest.mark.parametrize(("reached_before", "requests"), [(True, 1), (False, 3)])
+async def test_a_silent_upstream_is_left_sooner_on_a_site_that_it_used_to_reach(
+    scene, reached_before, requests
+):
+    gateway, site, upstreams = scene
+    old, other = await gateway.exit_for(site.url(), user="session-a"), site.url(host="other.test", tls=True)
+    await gateway.tunnel(site.port, user="session-a")  # as a browser would have
+    if reached_before:
+        await gateway.exit_for(other, user="session-a")
+    upstreams[old].mode = Mode.SILENT
+    for _ in range(requests - 1):
+        assert (await gateway.get(other, user="session-a")).status == 502
+        await asyncio.sleep(0.5)
+    assert await gateway.exit_for(other, user="session-a") != old
+
+
 async def test_an_outage_of_its_own_site_does_not_move_a_session(scene):
     gateway, site, _ = scene
     exit = await gateway.exit_for(site.url(), user="session-a")
