@@ -40,7 +40,7 @@ def proxy_py(folder: Path, port: int, upstreams: Sequence[str]) -> list[str]:
 _HAPROXY = " balance roundrobin\n timeout connect 5s\n timeout server 1m\n option splice-auto\n"
 PROXIES = {
     "Rotagate": rig.rotagate,
-    "Squid": rig.squid(),
+    "Squid": rig.squid(more="client_request_buffer_max_size 16 MB"),  # or it drops fast uploads
     "HAProxy": rig.haproxy(_HAPROXY + " mode http\n http-reuse always"),
     "HAProxy, TCP mode": rig.haproxy(_HAPROXY + " mode tcp\n option splice-request\n option splice-response"),
     "pproxy": pproxy,
