@@ -36,7 +36,7 @@ class Run:
     outcome: Outcome
     good_used: float
     top_share: float  # over an even share among the upstreams that stayed good
-    attempts: float  # connections to upstreams, and refused ones, for each page
+    attempts: float  # for each page, by Rotagate's own count
 
 
 def sites(new_each_time: bool) -> Callable[[], str]:
