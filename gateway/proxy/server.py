@@ -30,7 +30,9 @@ from gateway.upstream.idle import IdleLinks
 from gateway.upstream.link import Link
 
 REPEATABLE = ("GET", "HEAD", "OPTIONS")
-ACCEPTS = 4  # uvloop accepts one connection a turn from each listening descriptor, so it gets several
+# Connections accepted in one turn of the loop. uvloop takes one from each descriptor, so it gets copies.
+# asyncio takes a whole backlog, which could use up our descriptors before any is counted.
+ACCEPTS = 4
 BACKLOG = 4096
 RESERVE = 64  # descriptors kept for the store, the admin port and the rest of the process
 HTTP = Dialect(replies.established, replies.job_error)
@@ -67,7 +69,8 @@ class Proxy:
         self._dialer.own[port] = host
         copies = 0 if isinstance(loop, asyncio.BaseEventLoop) else ACCEPTS - 1
         for copy in [listener, *(listener.dup() for _ in range(copies))]:
-            self._servers.append(await loop.create_server(front, sock=copy, backlog=BACKLOG))
+            self._servers.append(await loop.create_server(front, sock=copy, backlog=ACCEPTS))
+        listener.listen(BACKLOG)
 
     def tick(self) -> None:
         self.standby.expire(time.monotonic())
