@@ -35,9 +35,7 @@ def assign(job: Job, attempt: Attempt, failure: Failure, now: float) -> None:
 
 def charge(pool: Pool, upstream: Upstream, as_picked: Health, failure: Failure, now: float) -> None:
     """Cool the upstream, unless its state has changed since the attempt began."""
-    upstream.failures += 1
-    upstream.stumbled()
-    pool.worked.add(upstream)
+    _count_failure(pool, upstream)
     if failure.kind in UNREACHABLE:
         pool.network.unreachable(upstream)
     if upstream.health is not as_picked:
@@ -107,8 +105,7 @@ def _got_nothing(attempt: Attempt) -> bool:
 def _convict(job: Job, attempt: Attempt, failure: Failure) -> None:
     pool, upstream = job.pool, attempt.upstream
     if upstream.spec.rotating:  # the exit was at fault, and the next attempt gets another
-        upstream.failures += 1
-        upstream.stumbled()
+        _count_failure(pool, upstream)
         return
     if failure.blame is Blame.BODY:
         strikes = upstream.body_strikes = upstream.body_strikes + 1
@@ -118,8 +115,7 @@ def _convict(job: Job, attempt: Attempt, failure: Failure) -> None:
     if strikes >= pool.rules.cooldown.after or attempt.health.state is State.PROBE:
         charge(pool, upstream, attempt.health, failure, pool.clock())
     else:
-        upstream.failures += 1
-        upstream.stumbled()
+        _count_failure(pool, upstream)
         _miss(pool, upstream)
 
 
@@ -127,7 +123,7 @@ def block(pool: Pool, site: Site, upstream: Upstream, failure: Failure, began: f
     """The site has blocked this exit, and so every upstream known to share it."""
     site.blocks += 1
     if not upstream.spec.rotating:
-        for sharing in pool.exits.get(upstream.exit_ip or "", ()) or (upstream,):
+        for sharing in pool.sharing_exit(upstream):
             _cool_pair(pool, site.name, sharing, failure, began)
 
 
@@ -140,6 +136,12 @@ def _cool_pair(pool: Pool, site: str, upstream: Upstream, failure: Failure, bega
             return False
     pool.set_block(site, upstream.id, blocked(old, failure, now, pool.rules.cooldown, pool.random.random()))
     return True
+
+
+def _count_failure(pool: Pool, upstream: Upstream) -> None:
+    upstream.failures += 1
+    upstream.stumbled()
+    pool.worked.add(upstream)
 
 
 def _miss(pool: Pool, upstream: Upstream) -> None:

@@ -206,6 +206,10 @@ class Pool:
         if exit_ip and not upstream.spec.rotating:
             self.exits.setdefault(exit_ip, set()).add(upstream)
 
+    def sharing_exit(self, upstream: Upstream) -> set[Upstream]:
+        """The upstreams known to have its exit IP, or else itself alone."""
+        return self.exits.get(upstream.exit_ip or "") or {upstream}
+
     def new_exit(self) -> str:
         return str(self.random.randrange(10**7, 10**8))
 

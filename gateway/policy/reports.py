@@ -68,7 +68,7 @@ def _blocked(
         session.home, session.visited = None, frozenset()
         session.deaf_until = pool.clock() + LATE * (session.active > 1)
         pool.pin(session, None)
-    sharing = pool.exits.get(upstream.exit_ip or "") or {upstream}
+    sharing = pool.sharing_exit(upstream)
 
     def applies(job: Job) -> bool:
         if job is reporter or (job.session is session and moved):

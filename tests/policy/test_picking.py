@@ -95,6 +95,16 @@ def test_an_upstream_on_which_clients_give_up_is_charged_nothing_but_used_less(p
     assert (lost < 15, hollow.failures, hollow.health.state) == (True, 0, State.ELIGIBLE)
 
 
+@pytest.mark.parametrize("rotating", [False, True])
+def test_a_witnessed_failure_is_marked_for_the_store(rotating):
+    bench = Bench(specs(2, rotating=rotating))
+    job = bench.job()
+    first = picking.pick(job)
+    bench.fail(job, first, Kind.TUNNEL_REFUSED)
+    bench.succeed(job, picking.pick(job))
+    assert (first.upstream.failures, first.upstream in bench.pool.worked) == (1, True)
+
+
 def test_failures_of_attempts_already_under_way_do_not_extend_a_cooldown():
     bench = Bench(specs(1))
     [upstream], jobs = bench.upstreams, [bench.job() for _ in range(3)]
