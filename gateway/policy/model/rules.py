@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Strategy = Literal["adaptive", "round_robin", "random", "least_connections"]
+Rotate = Literal["auto", "request", "connection"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +47,10 @@ class SiteRule:
     min_interval: float = 0.0
     max_connections: int | None = None
     block_statuses: frozenset[int] = frozenset()
+    block_body: tuple[str, ...] = ()
     retry_blocked: bool = False
+    intercept: bool = False
+    rotate: Rotate = "auto"
 
     @property
     def is_paced(self) -> bool:
@@ -65,3 +69,4 @@ class Rules:
     health: Checks = Checks()
     pools: Mapping[str, PoolRule] = field(default_factory=dict)
     sites: Mapping[str, SiteRule] = field(default_factory=dict)  # by lower-case ASCII host name
+    other_sites: SiteRule = NO_RULE  # for every site that has no entry
