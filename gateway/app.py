@@ -7,8 +7,11 @@ import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from random import Random
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
@@ -16,6 +19,7 @@ from gateway import logs
 from gateway.admin.backend import Backend
 from gateway.admin.server import admin_app
 from gateway.admin.traffic import Traffic
+from gateway.ca import open_authority
 from gateway.checks.health import Checker
 from gateway.checks.questions import Questioner
 from gateway.checks.screening import Screener
@@ -23,13 +27,18 @@ from gateway.checks.sweeps import Sweeper
 from gateway.config.errors import ConfigError
 from gateway.config.settings import Address, Settings
 from gateway.config.sources import Sources
+from gateway.intercept.certificates import Certificates
 from gateway.policy.engine import TICK, Engine
 from gateway.policy.model.environment import Environment
+from gateway.policy.model.rules import Rules
 from gateway.policy.model.spec import Spec
 from gateway.proxy.server import Proxy
 from gateway.store.store import Store, database_at
 from gateway.tasks import Tasks
 from gateway.upstream.dialer import Dialer
+
+if TYPE_CHECKING:
+    from gateway.intercept.authority import Authority
 
 INTERRUPT_DRAIN = 1.0
 
@@ -44,13 +53,19 @@ _admin_log.parent = log
 
 
 class Gateway:
-    def __init__(self, sources: Sources, descriptors: int = 1024) -> None:
+    def __init__(
+        self, sources: Sources, descriptors: int = 1024, *, authority: "Authority | None" = None
+    ) -> None:
+        """`authority` takes the place of the CA beside the state, but not of one that `ca` names."""
         self.sources = sources
         self.engine = Engine(Environment(sources.settings.rules, time.monotonic, time.time, Random()))
         self._log = logs.EventLog(self.engine.env)
         self._database = database_at(sources.settings.state)
         self.store = Store(self._database, self.engine)
         self.dialer = Dialer(self.engine)
+        self.certificates = Certificates()
+        self._authority = authority
+        self._ca_problem: str | None = None
         self.proxy = Proxy(self.dialer, descriptors, self.store, self._log.finished)
         self.checker = Checker(self.dialer, descriptors // 4)
         self.traffic = Traffic(self.engine)
@@ -80,6 +95,7 @@ class Gateway:
             stack.push_async_callback(self._database.close)
             await self.store.open()
             await self.sources.save()
+            await self._load_authority(self.settings)
             await self._apply(self.settings, specs)
             stack.push_async_callback(self.store.close)
             stack.push_async_callback(self._connects.cancel)
@@ -124,13 +140,29 @@ class Gateway:
             apply_imports=self._reconcile,
             start_checks=self.checker.request,
             screen_for_lease=self._screener.screen_for_lease,
-            source_problems=lambda: [f"{name}: {why}" for name, why in self.sources.problems.items()],
+            source_problems=self._source_problems,
             gauges=lambda: self.proxy.gauges() | {"tasks": len(asyncio.all_tasks())},
             dropped_log_lines=logs.dropped,
             traffic=self.traffic,
         )
 
+    def _source_problems(self) -> list[str]:
+        problems = [f"{name}: {why}" for name, why in self.sources.problems.items()]
+        return [*problems, self._ca_problem] if self._ca_problem else problems
+
+    async def _load_authority(self, settings: Settings) -> None:
+        if settings.intercepts:
+            given = self._authority if isinstance(settings.ca, Path) else None
+            self.certificates.use(given or await asyncio.to_thread(open_authority, settings.ca))
+
     async def _reload(self, settings: Settings, specs: list[Spec]) -> None:
+        try:
+            await self._load_authority(settings)
+            self._ca_problem = None
+        except ConfigError as error:
+            outcome = "keeping the last good CA" if self.certificates.authority else "HTTPS stays unopened"
+            self._ca_problem = f"{error} ({outcome})"
+            log.warning("%s", self._ca_problem)
         await self._apply(settings, specs)
         log.info("reloaded: %d upstreams", len(self.engine.pool.upstreams))
 
@@ -138,6 +170,7 @@ class Gateway:
         self._specs, self.proxy.password = specs, settings.password
         self.proxy.reports_all = settings.log.access or settings.log.level == "debug"
         logs.adjust(settings.log)
+        self.dialer.trust(settings.target_ca)
         awaited = frozenset(options.pool for options in self.sources.unread)
         # A list that has just arrived is still awaited until its upstreams are in the pool.
         self.engine.pool.awaited |= awaited
@@ -147,7 +180,8 @@ class Gateway:
     async def _reconcile(self) -> None:
         async with self._applying:
             specs = [*self._specs, *self.store.imports.values()]
-            for _ in self.engine.apply(self.settings.rules, specs):
+            rules = self.settings.rules
+            for _ in self.engine.apply(rules if self.certificates.authority else _unopened(rules), specs):
                 await asyncio.sleep(0)
 
     async def _follow_imports(self) -> None:
@@ -165,6 +199,12 @@ class Gateway:
             self.traffic.tick()
             self._log.tick()
             await asyncio.sleep(TICK)
+
+
+def _unopened(rules: Rules) -> Rules:
+    """The same rules for a gateway that has no CA, and so can open no HTTPS."""
+    sites = {name: replace(rule, intercept=False) for name, rule in rules.sites.items()}
+    return replace(rules, sites=sites, other_sites=replace(rules.other_sites, intercept=False))
 
 
 async def _restart_on_error(loop: Callable[[], Awaitable[None]]) -> None:

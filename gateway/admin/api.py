@@ -148,8 +148,9 @@ async def sites(request: web.Request) -> web.Response:
 
 @routes.get("/api/v1/rules")
 async def rules(request: web.Request) -> web.Response:
-    entries = request.app[BACKEND].engine.env.rules.sites
-    return web.json_response({"sites": {name: views.site_rule(rule) for name, rule in entries.items()}})
+    in_force = request.app[BACKEND].engine.env.rules
+    named = {name: views.site_rule(rule) for name, rule in in_force.sites.items()}
+    return web.json_response({"sites": named, "other_sites": views.site_rule(in_force.other_sites)})
 
 
 @routes.get("/api/v1/blocks")

@@ -24,6 +24,12 @@ def serve(
     config: Annotated[Path | None, typer.Option("--config", "-c", help="A YAML configuration.")] = None,
     listen: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where clients connect.")] = None,
     scheme: Scheme = "http",
+    intercept: Annotated[
+        bool, typer.Option("--intercept", help="Open HTTPS. Clients must trust `rotagate ca`.")
+    ] = False,
+    retry_blocked: Annotated[
+        bool, typer.Option("--retry-blocked", help="Send a blocked request again, from another exit.")
+    ] = False,
     log_json: Annotated[bool, typer.Option("--log-json", help="Log one JSON object a line.")] = False,
     access_log: Annotated[bool, typer.Option("--access-log", help="Log every request.")] = False,
     debug: Annotated[bool, typer.Option("--debug", help="Log at the debug level.")] = False,
@@ -35,7 +41,9 @@ def serve(
     flags = {"format": log_json and "json", "access": access_log, "level": debug and "debug"}
 
     def load() -> "Settings":
-        settings = load_settings(config, lists or (), listen, scheme=scheme)
+        settings = load_settings(
+            config, lists or (), listen, scheme=scheme, intercept=intercept, retry_blocked=retry_blocked
+        )
         return replace(settings, log=settings.log.model_copy(update={k: v for k, v in flags.items() if v}))
 
     with logs.without_blocking():

@@ -29,6 +29,8 @@ _EXPECTED = {
     "dict_type": "expected keys with values",
     "list_type": "expected a list, with a dash before each entry",
     "frozen_set_type": "expected a list",
+    "tuple_type": "expected a text, or a list of texts",
+    "missing": "this key is required",
     "string_type": "expected text; put quotes around a value that starts with { or [",
     "int_parsing": "expected a whole number",
     "int_type": "expected a whole number",

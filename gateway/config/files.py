@@ -27,6 +27,19 @@ def read_bytes(path: Path) -> bytes:
         raise ConfigError(f"cannot be read: {error.strerror}") from None
 
 
+def read_certificates(path: Path) -> str:
+    """The text of a PEM file that `ssl` accepts as roots."""
+    import ssl  # It is imported here, so that a command that reads no certificate does not wait for it.
+
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(path)
+        return path.read_bytes().decode("ascii", "ignore")
+    except ssl.SSLError:
+        raise ConfigError(f"{path} holds no certificate in PEM form") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+
+
 def decode(data: bytes) -> str:
     """The text, in UTF-8 unless a byte-order mark says otherwise, with every line ending as a line feed."""
     # It is imported here, so that a command that reads no file does not wait for it.

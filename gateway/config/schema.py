@@ -1,5 +1,6 @@
 """The keys of the settings file, and what each may hold. Defaults that policy reads live in its `rules`."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -7,11 +8,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from gateway.config.errors import ConfigError
 from gateway.config.lists.fields import check_login
 from gateway.config.values import (
+    EVERY_SITE,
     Address,
     Amount,
+    BlockTexts,
     Count,
     Country,
     Duration,
+    FileName,
     Interval,
     Listen,
     PoolName,
@@ -21,7 +25,7 @@ from gateway.config.values import (
     WebUrl,
     read_address,
 )
-from gateway.policy.model.rules import Budget, Checks, Cooldown, PoolRule, Rules, SiteRule, Strategy
+from gateway.policy.model.rules import Budget, Checks, Cooldown, PoolRule, Rotate, Rules, SiteRule, Strategy
 from gateway.policy.model.spec import DEFAULT_POOL
 
 DEFAULT_LISTEN = Address("127.0.0.1", 8899)
@@ -89,7 +93,19 @@ class SiteSection(Section):
     min_interval: Interval = _SITE.min_interval
     max_connections: Count | None = _SITE.max_connections
     block_statuses: Statuses = _SITE.block_statuses
+    block_body: BlockTexts = _SITE.block_body
     retry_blocked: bool = _SITE.retry_blocked
+    intercept: bool = _SITE.intercept
+    rotate: Rotate = _SITE.rotate
+
+    def over(self, inherited: SiteRule) -> SiteRule:
+        """The keys that are written here take the place of the inherited ones."""
+        return replace(inherited, **{key: getattr(self, key) for key in self.model_fields_set})
+
+
+class CaSection(Section):
+    cert: FileName
+    key: FileName = Field(repr=False)
 
 
 class Log(Section):
@@ -100,7 +116,7 @@ class Log(Section):
 
 class UpstreamSection(Section):
     url: str | None = Field(default=None, repr=False)
-    file: Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")] | None = None
+    file: FileName | None = None
     list_url: WebUrl | None = Field(default=None, repr=False)
     refresh: Duration = 600.0
     scheme: Scheme = "http"
@@ -109,7 +125,7 @@ class UpstreamSection(Section):
     tier: Count = 1
     rotating: bool = False
     max_connections: Count | None = None
-    ca: Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")] | None = Field(default=None, repr=False)
+    ca: FileName | None = Field(default=None, repr=False)
     username: str | None = None
     password: str | None = Field(default=None, repr=False)
 
@@ -136,6 +152,9 @@ class SettingsFile(Section):
     log: Log = Log()
     strategy: Strategy = _RULES.strategy
     standby: bool = _RULES.standby
+    intercept: bool = _SITE.intercept
+    target_ca: FileName | None = None
+    ca: CaSection | None = None
     # The entries are checked one by one, since there may be very many.
     upstreams: list[Any] | None = Field(default=None, repr=False)
     pools: Annotated[dict[PoolName, PoolSection], _OrEmpty] = {}
@@ -156,7 +175,12 @@ class SettingsFile(Section):
             self.admin_listen or Address(DEFAULT_LISTEN.host, main.port and main.port + 2),
         )
 
-    def rules(self) -> Rules:
+    def rules(self, *, intercept: bool, retry_blocked: bool) -> Rules:
+        """The arguments are the command line's flags. They override the file's value of the same key."""
+        sites = dict(self.sites)
+        defaults = sites.pop(EVERY_SITE, SiteSection()).over(SiteRule(intercept=intercept or self.intercept))
+        if retry_blocked:
+            defaults = replace(defaults, retry_blocked=True)
         return Rules(
             strategy=self.strategy,
             standby=self.standby,
@@ -164,12 +188,14 @@ class SettingsFile(Section):
             cooldown=self.cooldown.rule(),
             health=Checks(**dict(self.health)),
             pools={name: PoolRule(**dict(pool)) for name, pool in self.pools.items()},
-            sites={name: SiteRule(**dict(site)) for name, site in self.sites.items()},
+            sites={name: site.over(defaults) for name, site in sites.items()},
+            other_sites=defaults,
         )
 
 
 SECTIONS: dict[str | int, type[Section]] = {
     "log": Log,
+    "ca": CaSection,
     "upstreams": UpstreamSection,
     "pools": PoolSection,
     "budget": BudgetSection,

@@ -9,7 +9,7 @@ import platformdirs
 
 from gateway.config.document import Document
 from gateway.config.errors import ConfigError
-from gateway.config.files import POSTGRES_PREFIXES
+from gateway.config.files import POSTGRES_PREFIXES, read_certificates
 from gateway.config.lists.fields import read_scheme
 from gateway.config.schema import DEFAULT_LISTEN, Log, SettingsFile
 from gateway.config.upstreams import ListSource, read_upstreams
@@ -17,7 +17,15 @@ from gateway.config.values import Address
 from gateway.policy.model.rules import Rules
 from gateway.policy.model.spec import SCHEMES, Spec
 
-__all__ = ["DEFAULT_LISTEN", "Address", "Log", "Settings", "load_settings"]
+__all__ = ["DEFAULT_LISTEN", "Address", "CaFiles", "Log", "Settings", "load_ca", "load_settings"]
+
+OWN_CA_FILE = "rotagate-ca.key"
+
+
+@dataclass(frozen=True, slots=True)
+class CaFiles:
+    cert: Path
+    key: Path
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +39,13 @@ class Settings:
     drain: float
     log: Log
     rules: Rules
+    target_ca: str | None = field(repr=False)  # This is PEM text.
+    ca: CaFiles | Path  # A path is the file of the CA that the gateway makes for itself.
     upstreams: Sequence[Spec | ListSource] = field(repr=False)
+
+    @property
+    def intercepts(self) -> bool:
+        return any(rule.intercept for rule in (self.rules.other_sites, *self.rules.sites.values()))
 
     @property
     def listeners(self) -> dict[str, Address]:
@@ -58,8 +72,14 @@ def load_settings(
     listen: str | None = None,
     env: Mapping[str, str] = os.environ,
     scheme: str = "http",
+    *,
+    intercept: bool = False,
+    retry_blocked: bool = False,
 ) -> Settings:
-    """`lists`, read with `scheme`, and `listen` take the place of the file's `upstreams` and `listen`."""
+    """`lists`, read with `scheme`, and `listen` take the place of the file's `upstreams` and `listen`.
+
+    `intercept` stands for the top-level key, and `retry_blocked` for the key of the site "*".
+    """
     try:
         scheme = read_scheme(scheme)
     except ValueError:
@@ -82,7 +102,9 @@ def load_settings(
         state=_state(document, file.state, main.port),
         drain=file.drain,
         log=file.log,
-        rules=file.rules(),
+        rules=file.rules(intercept=intercept, retry_blocked=retry_blocked),
+        target_ca=_target_ca(document, file.target_ca),
+        ca=_ca(document, file),
         upstreams=[ListSource.of_file(name, scheme) for name in lists]
         or read_upstreams(document, file.upstreams or []),
     )
@@ -90,6 +112,29 @@ def load_settings(
         key, why = mistake
         raise ConfigError(f"--listen: {why}") if listen and key == "listen" else document.error((key,), why)
     return settings
+
+
+def load_ca(path: Path | None, env: Mapping[str, str] = os.environ) -> CaFiles | Path:
+    """Return `Settings.ca`. The other keys are not read, so their lists and variables are not needed."""
+    document = Document.read(path, env)
+    keys = {key: value for key, value in document.root.items() if key in ("ca", "state")}
+    return _ca(document, document.check(SettingsFile, keys))
+
+
+def _ca(document: Document, file: SettingsFile) -> CaFiles | Path:
+    """Gateways that keep their states in one folder share a CA, so that a client need trust only one."""
+    if file.ca:
+        return CaFiles(document.resolve(file.ca.cert), document.resolve(file.ca.key))
+    state = _state(document, file.state, DEFAULT_LISTEN.port)
+    folder = state.parent if isinstance(state, Path) else platformdirs.user_state_path("rotagate")
+    return folder / OWN_CA_FILE
+
+
+def _target_ca(document: Document, name: str | None) -> str | None:
+    try:
+        return read_certificates(document.resolve(name)) if name else None
+    except ConfigError as error:
+        raise document.error(("target_ca",), str(error)) from None
 
 
 def _state(document: Document, written: str | None, port: int) -> Path | str:

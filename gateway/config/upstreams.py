@@ -1,14 +1,14 @@
 """The entries under `upstreams:`. Each is an upstream written in place, or a list to get more from."""
 
 import re
-import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from gateway.config.document import Document
-from gateway.config.files import name_of
+from gateway.config.errors import ConfigError
+from gateway.config.files import name_of, read_certificates
 from gateway.config.lists.fields import Entry, Unusable, check_login
 from gateway.config.lists.lines import read_line
 from gateway.config.lists.reader import MAX_UPSTREAMS, expand
@@ -100,7 +100,10 @@ def read_upstreams(document: Document, nodes: list[object]) -> list[Spec | ListS
 
 def _read_mapping(document: Document, options: UpstreamSection) -> list[Spec] | list[ListSource]:
     if options.ca:  # From here on it holds the certificates, so that a reload notices new ones.
-        options = options.model_copy(update={"ca": _read_certificates(document.resolve(options.ca))})
+        try:
+            options = options.model_copy(update={"ca": read_certificates(document.resolve(options.ca))})
+        except ConfigError as error:
+            raise Unusable(f"ca: {error}") from None
     if options.list_url is not None:
         return [ListSource(Origin(options.list_url, options.scheme), options)]
     if options.url is None:
@@ -112,17 +115,6 @@ def _read_mapping(document: Document, options: UpstreamSection) -> list[Spec] | 
     if options.password and not (options.username or specs[0].username):
         raise Unusable("there is a password but no username")
     return label(specs, options)
-
-
-def _read_certificates(path: Path) -> str:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        context.load_verify_locations(path)
-    except ssl.SSLError:
-        raise Unusable(f"ca: {name_of(path)} holds no certificate in PEM form") from None
-    except OSError as error:
-        raise Unusable(f"ca: cannot read {name_of(path)}: {error.strerror}") from None
-    return path.read_bytes().decode("ascii", "ignore")
 
 
 def _read_inline(template: str, scheme: str, env: Mapping[str, str]) -> list[Entry]:

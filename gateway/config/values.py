@@ -11,6 +11,9 @@ from gateway.config.lists.fields import read_host, read_scheme
 from gateway.policy.model.options import country_code
 from gateway.policy.model.spec import authority
 
+EVERY_SITE = "*"
+MAX_BLOCK_TEXTS, MAX_BLOCK_TEXT_LENGTH = 20, 200  # Each text is looked for in every page of its site.
+
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+) ?(ms|s|m|h|d|)")
 
@@ -56,6 +59,8 @@ def _pool_name(name: str) -> str:
 
 
 def _site_name(name: str) -> str:
+    if name == EVERY_SITE:
+        return name
     try:
         return read_host(name.removeprefix("*").removeprefix("."))
     except ValueError:
@@ -79,8 +84,25 @@ def _web_url(url: str) -> str:
     raise ValueError("expected an http:// or https:// URL")
 
 
+def _file_name(name: str) -> str:
+    """Errors quote a file's name, so a key that was pasted in its place must stop here."""
+    if "\0" in name or "-----BEGIN" in name:
+        raise ValueError("expected the name of a file")
+    return name
+
+
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
+
+
+def _block_texts(texts: tuple[str, ...]) -> tuple[str, ...]:
+    if len(texts) > MAX_BLOCK_TEXTS:
+        raise ValueError(f"give at most {MAX_BLOCK_TEXTS} texts")
+    if not all(text.strip() for text in texts):
+        raise ValueError("an empty text would match every page")
+    if any(len(text) > MAX_BLOCK_TEXT_LENGTH for text in texts):
+        raise ValueError(f"a text may have at most {MAX_BLOCK_TEXT_LENGTH} characters")
+    return texts
 
 
 Listen = Annotated[Address, PlainValidator(read_address)]
@@ -89,6 +111,8 @@ Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Statuses = Annotated[frozenset[Annotated[int, Field(ge=200, le=599)]], BeforeValidator(_as_list)]
+BlockTexts = Annotated[tuple[str, ...], BeforeValidator(_as_list), AfterValidator(_block_texts)]
+FileName = Annotated[str, Field(min_length=1), AfterValidator(_file_name)]
 PoolName = Annotated[str, AfterValidator(_pool_name)]
 SiteName = Annotated[str, AfterValidator(_site_name)]
 Country = Annotated[str, AfterValidator(_country)]

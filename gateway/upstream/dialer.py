@@ -35,6 +35,7 @@ class Dialer:
         self._names: dict[str, tuple[float, list[str]]] = {}
         self.own: dict[int, str] = {}  # This maps each port that the gateway listens on to its host.
         self.admin_port: int | None = None
+        self._target_ca: str | None = None
         self.connect_only = ConnectOnly()
         self.logins_tried: WeakSet[Account] = WeakSet()  # These have had a 407 checked with a tunnel.
 
@@ -43,9 +44,13 @@ class Dialer:
         """Verifies against the system's certificates, or those in SSL_CERT_FILE."""
         return ssl.create_default_context()
 
+    def trust(self, target_ca: str | None) -> None:
+        """Trust these roots too, in PEM form, for targets but not for upstreams."""
+        self._target_ca = target_ca
+
     def tls_through(self, spec: Spec) -> ssl.SSLContext:
-        """For a target, which also trusts the upstream's `ca`."""
-        return _trusting(spec.ca) if spec.ca else self.tls
+        """For a target, which also trusts `target_ca` and the upstream's `ca`."""
+        return _trusting(self._target_ca, spec.ca) if self._target_ca or spec.ca else self.tls
 
     async def connect(self, job: Job, attempt: Attempt) -> Link:
         """A connection to the upstream itself. Raises `Failed`."""
@@ -165,9 +170,10 @@ class Dialer:
 
 
 @lru_cache(maxsize=64)
-def _trusting(ca: str) -> ssl.SSLContext:
+def _trusting(*roots: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
-    context.load_verify_locations(cadata=ca)
+    for pem in filter(None, roots):
+        context.load_verify_locations(cadata=pem)
     return context
 
 

@@ -1,0 +1,1 @@
+"""The certificates with which the gateway opens HTTPS."""
