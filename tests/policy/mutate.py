@@ -1,11 +1,13 @@
 """Switches off each rule of `gateway/policy/` in turn, and lists those without which the tests still pass.
 
 A rule is a condition, one operand of an `and` or an `or`, or a statement that has an effect. Each is switched
-off in a forked copy of one pytest process. Run `make mutate`, with `ARGS=balancer/` for a part.
+off in a forked copy of one pytest process, which runs the quick tests that reach its line and then the slow
+ones. Run `make mutate`, with `ARGS=balancer/` for a part.
 """
 
 import ast
 import copy
+import gc
 import inspect
 import os
 import signal
@@ -22,7 +24,8 @@ from _pytest.runner import runtestprotocol
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-TIME_LIMIT = 15  # Without some rules, a test never ends.
+POLICY = ROOT / "gateway/policy"
+SLOW = 0.03  # A test that takes more seconds than this is a simulation, and is not worth tracing.
 
 
 def without_each_rule(node):
@@ -60,7 +63,7 @@ def has_effect(statement):
 
 
 def mutants(path):
-    """Yields a label, its line, the live function, and its code with one rule switched off."""
+    """Yields a label, its lines, the live function, and its code with one rule switched off."""
     module = import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
     for top in ast.parse(path.read_text()).body:
         in_class = isinstance(top, ast.ClassDef)
@@ -75,7 +78,8 @@ def mutants(path):
                 for place, change in without_each_rule(node):
                     tree = ast.fix_missing_locations(ast.Module([holder], []))
                     code = find_code(compile(tree, str(path), "exec"), live.__code__.co_qualname)
-                    yield f"{path.stem}.{function.name}: {change}", place.lineno, live, code
+                    lines = range(place.lineno, place.end_lineno + 1)
+                    yield f"{path.stem}.{function.name}: {change}", lines, live, code
 
 
 def find_code(code, qualified_name):
@@ -85,71 +89,107 @@ def find_code(code, qualified_name):
     return next(filter(None, inner), None)
 
 
-def first_to_fail(items):
-    """Its place, or None."""
-    for place, (item, following) in enumerate(zip_longest(items, items[1:])):
-        if not all(report.passed for report in runtestprotocol(item, log=False, nextitem=following)):
-            return place
-    return None
+def passes(item, following=None):
+    return all(report.passed for report in runtestprotocol(item, log=False, nextitem=following))
 
 
-def tests_by_function(items):
-    """The tests that call each function, the quickest first."""
-    callers, seconds = defaultdict(set), {}
-    for item in items:
-        item._repr_failure_py = lambda *args, **options: ""  # Formatting a traceback is slow.
-        began = time.perf_counter()
-        sys.setprofile(lambda frame, *_, item=item: callers[frame.f_code].add(item))
-        failed = first_to_fail([item]) is not None
-        sys.setprofile(None)
-        seconds[item] = time.perf_counter() - began
-        if failed:
-            pytest.exit(f"{item.nodeid} fails with no rule switched off", 2)
-    return {code: sorted(tests, key=seconds.get) for code, tests in callers.items()}
+def lines_reached(item):
+    lines, folder = set(), str(POLICY)
+
+    def note(frame, *_):
+        lines.add((frame.f_code.co_filename, frame.f_lineno))
+        return note
+
+    sys.settrace(lambda frame, *_: note if frame.f_code.co_filename.startswith(folder) else None)
+    passes(item)
+    sys.settrace(None)
+    return lines
 
 
-def is_tested(function, code, tests):
-    """The test that fails moves to the front, since it is likely to fail for the next rule too."""
-    if (child := os.fork()) == 0:
-        signal.alarm(TIME_LIMIT)
-        function.__code__ = code
-        place = first_to_fail(tests)
-        os._exit(255 if place is None else min(place, 254))
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if 0 < status < 255:
-        tests.insert(0, tests.pop(status))
-    return status != 255
+class Tests:
+    def __init__(self, items):
+        self.seconds, self.slow, self.by_line = {}, [], defaultdict(set)
+        self.failed_at = defaultdict(float)
+        for item in items:
+            item._repr_failure_py = lambda *args, **options: ""  # Formatting a traceback is slow.
+            gc.collect()
+            gc.freeze()  # A full collection would make a quick test look slow, and copy a child's memory.
+            began = time.process_time()
+            if not passes(item):
+                pytest.exit(f"{item.nodeid} fails with no rule switched off", 2)
+            self.seconds[item] = time.process_time() - began
+            if self.seconds[item] > SLOW:
+                self.slow.append(item)
+            else:
+                for line in lines_reached(item):
+                    self.by_line[line].add(item)
+
+    def reaching(self, path, lines):
+        return set().union(*(self.by_line[str(path), line] for line in lines))
+
+    def likeliest_first(self, items, path):
+        """A test that failed for one of this file's rules is likely to fail for the next."""
+        return sorted(
+            items,
+            key=lambda item: (-self.failed_at[path, item], path.stem not in item.nodeid, self.seconds[item]),
+        )
+
+    def any_fails(self, items, path, function, code):
+        items = self.likeliest_first(items, path)
+        reader, writer = os.pipe()
+        if (child := os.fork()) == 0:
+            function.__code__ = code
+            for item, following in zip_longest(items, items[1:]):
+                os.write(writer, b".")
+                # Without some rules, a test never ends.
+                signal.setitimer(signal.ITIMER_PROF, 0.5 + 10 * self.seconds[item])
+                if not passes(item, following):
+                    os._exit(1)
+            os._exit(0)
+        os.close(writer)
+        with open(reader, "rb") as progress:
+            begun = len(progress.read())
+        if status := os.waitpid(child, 0)[1]:
+            self.failed_at[path, items[begun - 1]] = time.monotonic()
+        return status != 0
 
 
 class Mutation:
-    def __init__(self, paths):
-        self.paths, self.count, self.survivors = paths, 0, []
+    def __init__(self, paths, excused):
+        self.paths, self.excused = paths, excused
+        self.count, self.untested, self.equivalent = 0, 0, set()
 
     def pytest_runtestloop(self, session):
-        tests = tests_by_function(session.items)
+        tests = Tests(session.items)
         for path in self.paths:
-            for label, line, function, code in mutants(path):
+            for label, lines, function, code in mutants(path):
                 self.count += 1
-                if not is_tested(function, code, tests.get(function.__code__, [])):
-                    self.survivors.append((f"{path.relative_to(ROOT)}:{line}", label))
+                if tests.any_fails(tests.reaching(path, lines), path, function, code):
+                    continue
+                if label in self.excused:
+                    self.equivalent.add(label)
+                elif not tests.any_fails(tests.slow, path, function, code):
+                    self.untested += 1
+                    print(f"{path.relative_to(ROOT)}:{lines[0]} {label}", flush=True)
         return True
 
 
 def main(parts):
-    paths = [
-        path for path in sorted((ROOT / "gateway/policy").rglob("*.py")) if any(p in str(path) for p in parts)
-    ]
-    mutation = Mutation(paths)
+    paths = [path for path in sorted(POLICY.rglob("*.py")) if any(part in str(path) for part in parts)]
+    left_out = tuple(f"{path.stem}." for path in POLICY.rglob("*.py") if path not in paths)
+    lines = (HERE / "equivalent.txt").read_text().splitlines()
+    mutation = Mutation(paths, {line for line in lines if line and not line.startswith("#")})
     # The random days take most of the time, and a rule should have a test of its own.
-    options = ["-q", "--noconftest", "--timeout=0", "-k", "not test_days and not any_history", str(HERE)]
+    chosen = "not test_days and not any_history and not test_writers"
+    options = ["-qs", "--noconftest", "--timeout=0", "-k", chosen, str(HERE)]
     if pytest.main(options, plugins=[mutation]) != pytest.ExitCode.OK:
         return 2
-    excused = (HERE / "equivalent.txt").read_text().splitlines()
-    untested = [f"{place} {label}" for place, label in mutation.survivors if label not in excused]
-    print(*untested, sep="\n")
-    excuses = len(mutation.survivors) - len(untested)
-    print(f"{mutation.count} rules: {len(untested)} without a test, and {excuses} in equivalent.txt")
-    return 1 if untested else 0
+    stale = [label for label in mutation.excused - mutation.equivalent if not label.startswith(left_out)]
+    for label in sorted(stale):
+        print(f"equivalent.txt names a rule that is gone, or that has a test: {label}")
+    excuses = len(mutation.equivalent)
+    print(f"{mutation.count} rules: {mutation.untested} without a test, and {excuses} in equivalent.txt")
+    return 1 if mutation.untested or stale else 0
 
 
 if __name__ == "__main__":
