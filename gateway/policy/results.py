@@ -33,7 +33,7 @@ class Results:
         """A plain body has arrived whole."""
         now = self.env.clock()
         attempt.took = now - attempt.began
-        self.attribution.delivered(job.site, attempt, page, now)
+        self.attribution.delivered(job.site, attempt)
         if not job.outcome:
             self._judge(job, attempt, page, signs.of_page(page, attempt, job.site), now)
 

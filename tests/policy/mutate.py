@@ -147,7 +147,7 @@ class Tests:
                     os._exit(1)
             os._exit(0)
         os.close(writer)
-        with open(reader, "rb") as progress:
+        with os.fdopen(reader, "rb") as progress:
             begun = len(progress.read())
         if status := os.waitpid(child, 0)[1]:
             self.failed_at[path, items[begun - 1]] = time.monotonic()

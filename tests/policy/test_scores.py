@@ -52,22 +52,3 @@ def test_each_answer_halves_the_error_rate_and_the_first_clears_it():
         bench.start().fail(Kind.BODY_CUT)
         rates.append(bench.serve().score.error_rate)
     assert (rates, bench.engine.scores.unsaved) == ([0, 0.15], set(bench.upstreams))
-
-
-@pytest.mark.parametrize(
-    ("bodies", "demoted"),
-    [
-        ([(100, 1), (100, 6)], True),
-        ([(100, 1), (100, 4)], False),
-        ([(100, 0.1), (100, 0.9)], False),
-        ([(100, 6)], False),
-        ([(100, 1), (0, 6)], False),
-        ([(100, 1), (100, 0), (100, 4)], False),
-    ],
-)
-def test_a_streamed_body_that_is_far_slower_than_others_lowers_the_rank(bodies, demoted):
-    bench = Bench(specs(1))
-    for size, waited in bodies:
-        request = bench.start()
-        request.deliver(size * 10_000, waited)
-    assert (request.upstream.score.error_rate > 0) == demoted

@@ -16,7 +16,7 @@ from gateway.policy.model.failures import Refused, Retry, printable
 from gateway.policy.model.job import Job, Wait
 from gateway.policy.model.options import Filter
 from gateway.policy.model.session import Lease
-from gateway.policy.model.upstream import POOR, Standing, Upstream
+from gateway.policy.model.upstream import Standing, Upstream
 from gateway.policy.pool.upstreams import Pool
 
 
@@ -80,5 +80,4 @@ class Leases:
 def _rank(upstream: Upstream) -> tuple[bool, int, bool, bool, int]:
     score = upstream.score
     is_alive = score.screened or (score.proven and score.screened is None)
-    in_doubt = upstream.cost > POOR or upstream.trust.suspicion > 0
-    return not is_alive, upstream.spec.tier, in_doubt, not score.proven, upstream.load.active
+    return not is_alive, upstream.spec.tier, upstream.is_in_doubt, not score.proven, upstream.load.active

@@ -76,6 +76,9 @@ class Sessions:
             session.first_site = site
             self._save(session)
 
+    def clear_failover(self, session: Session) -> None:
+        session.failover = Failover()
+
     def note_block(self, session: Session, site: str) -> None:
         session.blocked_on = (site, *session.blocked_on)[:MAX_REACHED]
 

@@ -13,7 +13,6 @@ from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import CloseTunnels
 from gateway.policy.model.failures import JUDGED_BY_RESULT, REPORTED, UNREACHABLE, Blame, Failure, Kind, Stage
 from gateway.policy.model.job import Job, Site
-from gateway.policy.model.results import Page
 from gateway.policy.model.upstream import Snapshot, Upstream
 from gateway.policy.pool.upstreams import Pool
 
@@ -128,9 +127,9 @@ class Attribution:
             site.last_answer, site.failing = attempt, ()
             job.witness = job.witness or attempt
 
-    def delivered(self, site: Site, attempt: Attempt, page: Page, now: float) -> None:
+    def delivered(self, site: Site, attempt: Attempt) -> None:
         site.last_whole_body = attempt
-        self.scores.delivered(attempt.upstream, site, page.size, page.waited, now)
+        self.scores.delivered(attempt.upstream)
 
     def screened(self, upstream: Upstream, *, alive: bool) -> None:
         """A screening changes an upstream's rank, and never its state."""

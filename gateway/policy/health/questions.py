@@ -24,7 +24,7 @@ class Questions:
         self._env, self._pool, self._cooldowns = env, pool, cooldowns
         self._budget = TokenBucket(burst=50, per_job=0, per_second=5)
         self._waiting: dict[Upstream, Question] = {}
-        self._failed: set[Upstream] = set()
+        self._failed: dict[Upstream, Question] = {}
         self._has_found_one = False
         self.count = 0
 
@@ -44,14 +44,10 @@ class Questions:
     def due(self) -> list[tuple[Upstream, Question]]:
         """One that has failed a question is asked it again when its cooldown ends, in place of a probe."""
         now, due = self._env.clock(), []
-        for upstream in [u for u in self._failed if u.health.state is not State.COOLING or not u.listed]:
-            self._failed.remove(upstream)
-            if (
-                upstream.trust.failed_question
-                and upstream.health.state is State.PROBE
-                and is_free_to_ask(upstream)
-            ):
-                self._waiting[upstream] = upstream.trust.failed_question
+        for upstream in [u for u in self._failed if u.health.state is not State.COOLING]:
+            question = self._failed.pop(upstream)
+            if upstream.health.state is State.PROBE and is_free_to_ask(upstream):
+                self._waiting[upstream] = question
             else:
                 self._clear(upstream)
         while self._waiting and self._budget.allows(0, now):
@@ -63,36 +59,35 @@ class Questions:
         return due
 
     def needs_peers(self, question: Question, answer: Answer | None) -> bool:
-        return answer is not None and (not answer.is_right or _is_same_refusal(question.page, answer.page))
+        if answer is None:
+            return False
+        asked, given = question.page, answer.page
+        return not answer.is_right or bool(asked and given and asked.status == given.status < 500)
 
     def answered(
         self, upstream: Upstream, question: Question, answer: Answer | None, peers: list[Answer]
     ) -> None:
         """With no answer, things stay as they were."""
-        detail = upstream.health.detail if answer is None and upstream.trust.failed_question else None
-        if answer and not answer.is_right and _most_differ(answer, peers):
-            detail = f"it gave a certificate for {question.site} that does not verify, unlike its peers"
+        if answer is None:
+            if upstream.trust.failed_question:
+                self._fail(upstream, question, upstream.health.detail or "")
+        elif not answer.is_right and _most_differ(answer, peers):
+            what = f"gave a certificate for {question.site} that does not verify"
             if answer.page:
-                detail = f"it answered {answer.page.status} for a host that does not exist, unlike its peers"
-        if detail:
-            upstream.trust.failed_question = question
-            self._failed.add(upstream)
-            self._has_found_one = True
-            self._cooldowns.trip(
-                upstream, Failure(Kind.WRONG_ANSWER, Stage.RESPONSE, detail), self._env.clock()
-            )
-            return
-        self._clear(upstream)
-        page, own = question.page, answer and answer.page
-        if page and own and own.status == page.status >= 400:
-            alike = [peer for peer in peers if peer.page and peer.page.status == own.status]
-            # Many proxies answer 5xx for a name that does not exist, so only the very same page tells.
-            is_same_page = question.of_session and own.size == page.size
-            if is_same_page if own.status >= 500 else 2 * len(alike) < len(peers):
-                upstream.trust.own_error = page
+                what = f"answered {answer.page.status} for a host that does not exist"
+            self._fail(upstream, question, f"it {what}, unlike its peers")
+        else:
+            self._clear(upstream)
+            if _is_own_error(question, answer.page, peers):
+                upstream.trust.own_error = question.page
 
     def worked(self, upstream: Upstream) -> None:
         upstream.trust.own_error = None
+
+    def _fail(self, upstream: Upstream, question: Question, detail: str) -> None:
+        upstream.trust.failed_question = self._failed[upstream] = question
+        self._has_found_one = True
+        self._cooldowns.trip(upstream, Failure(Kind.WRONG_ANSWER, Stage.RESPONSE, detail), self._env.clock())
 
     def _clear(self, upstream: Upstream) -> None:
         upstream.trust.failed_question = None
@@ -104,8 +99,15 @@ def is_free_to_ask(upstream: Upstream) -> bool:
     return not (is_withheld or upstream.meter.priced or upstream.spec.rotating or upstream.is_lone)
 
 
-def _is_same_refusal(page: Page | None, answer: Page | None) -> bool:
-    return bool(page and answer and page.status == answer.status < 500)
+def _is_own_error(question: Question, given: Page | None, peers: list[Answer]) -> bool:
+    """Whether the error that made the upstream a suspect is one that it gives for any host."""
+    page = question.page
+    if not (page and given and given.status == page.status >= 400):
+        return False
+    if page.status >= 500:  # Many proxies say so of a name that does not exist, so the page must be the same.
+        return question.of_session and given.size == page.size
+    alike = [peer for peer in peers if peer.page and peer.page.status == page.status]
+    return 2 * len(alike) < len(peers)
 
 
 def _most_differ(answer: Answer, peers: list[Answer]) -> bool:

@@ -8,8 +8,6 @@ from gateway.policy.pool.upstreams import Pool
 
 NOISE = 0.01  # Differences of much less than this many seconds are not worth choosing by.
 YOUNG = 32  # answers from one site
-STREAMED = 256 * 1024  # `signs.py` judges the speed of smaller bodies.
-SLOW_BODY = 5  # times the site's median time per byte
 
 
 class Scores:
@@ -96,10 +94,5 @@ class Scores:
         if median.count <= YOUNG:  # The overall median stands in for new sites, so busy ones stay out of it.
             overall.add(seconds, now)
 
-    def delivered(self, upstream: Upstream, site: Site, size: int, waited: float, now: float) -> None:
+    def delivered(self, upstream: Upstream) -> None:
         upstream.score.body_strikes = 0
-        if size > STREAMED and waited:
-            median = site.medians.setdefault(Stage.BODY, Median())
-            if median.value and waited > 1 and waited / size > SLOW_BODY * median.value:
-                self.demote(upstream)
-            median.add(waited / size, now)

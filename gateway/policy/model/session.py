@@ -19,6 +19,10 @@ class Pin(NamedTuple):
     upstream: str | None = None
     exit: str = ""
 
+    @classmethod
+    def of(cls, attempt: Attempt) -> "Pin":
+        return cls(attempt.upstream.id, attempt.exit)
+
 
 @dataclass(slots=True)
 class Failover:
@@ -31,9 +35,7 @@ class Failover:
     site: str = ""  # where that was
     waited: float = inf  # how long that took, if it was a timeout
     candidate_goes_first: bool = False  # The job that failed could not try another upstream.
-    unanswered: tuple[Attempt, Caller | None, str] | None = (
-        None  # the latest attempt, its client and its site
-    )
+    unanswered: tuple[Attempt, Caller | None, str] | None = None  # the latest attempt, its client and site
     candidate: Pin | None = None  # where the session will move, if that reaches the site
 
 
@@ -60,7 +62,7 @@ class Session:
 
     def accepts(self, attempt: Attempt) -> bool:
         """False if the session has moved since the attempt began."""
-        return (attempt.upstream.id, attempt.exit) in (self.pin, self.failover.candidate)
+        return Pin.of(attempt) in (self.pin, self.failover.candidate)
 
 
 class Lease(NamedTuple):

@@ -131,6 +131,11 @@ class Upstream(Breaker):
         return slowness * (1 + 8 * (score.error_rate + self.load.late))
 
     @property
+    def is_in_doubt(self) -> bool:
+        """Whether a session or a lease, which will stay with it, should rather take another."""
+        return self.cost > POOR or self.trust.suspicion > 0 or self.health.state is not State.ELIGIBLE
+
+    @property
     def is_lone(self) -> bool:
         """The only upstream of a pool is usually a vendor's endpoint, whether or not it is marked so."""
         return self.meter.upstreams == 1
