@@ -10,3 +10,9 @@ upstreams:
 
 # With a url, each upstream is checked now and then, and its exit IP is recorded.
 # health: {url: "https://api.ipify.org", interval: 30m}
+
+# Open HTTPS, so that each request gets its own exit and blocks are seen. Clients must trust `rotagate ca`.
+# intercept: true
+# sites:
+#   "*": {retry_blocked: true}
+#   bank.example: {intercept: false}

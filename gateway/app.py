@@ -7,9 +7,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING
 
@@ -19,7 +17,7 @@ from gateway import logs
 from gateway.admin.backend import Backend
 from gateway.admin.server import admin_app
 from gateway.admin.traffic import Traffic
-from gateway.ca import open_authority
+from gateway.ca import CaLoader
 from gateway.checks.health import Checker
 from gateway.checks.questions import Questioner
 from gateway.checks.screening import Screener
@@ -30,7 +28,6 @@ from gateway.config.sources import Sources
 from gateway.intercept.certificates import Certificates
 from gateway.policy.engine import TICK, Engine
 from gateway.policy.model.environment import Environment
-from gateway.policy.model.rules import Rules
 from gateway.policy.model.spec import Spec
 from gateway.proxy.server import Proxy
 from gateway.store.store import Store, database_at
@@ -64,8 +61,7 @@ class Gateway:
         self.store = Store(self._database, self.engine)
         self.dialer = Dialer(self.engine)
         self.certificates = Certificates()
-        self._authority = authority
-        self._ca_problem: str | None = None
+        self._ca = CaLoader(self.certificates, authority)
         self.proxy = Proxy(self.dialer, descriptors, self.store, self._log.finished)
         self.checker = Checker(self.dialer, descriptors // 4)
         self.traffic = Traffic(self.engine)
@@ -95,7 +91,7 @@ class Gateway:
             stack.push_async_callback(self._database.close)
             await self.store.open()
             await self.sources.save()
-            await self._load_authority(self.settings)
+            await self._ca.load(self.settings)
             await self._apply(self.settings, specs)
             stack.push_async_callback(self.store.close)
             stack.push_async_callback(self._connects.cancel)
@@ -136,6 +132,7 @@ class Gateway:
             engine=self.engine,
             store=self.store,
             settings=lambda: self.settings,
+            authority=lambda: self.certificates.authority if self.settings.intercepts else None,
             ports=self.ports,
             apply_imports=self._reconcile,
             start_checks=self.checker.request,
@@ -148,21 +145,10 @@ class Gateway:
 
     def _source_problems(self) -> list[str]:
         problems = [f"{name}: {why}" for name, why in self.sources.problems.items()]
-        return [*problems, self._ca_problem] if self._ca_problem else problems
-
-    async def _load_authority(self, settings: Settings) -> None:
-        if settings.intercepts:
-            given = self._authority if isinstance(settings.ca, Path) else None
-            self.certificates.use(given or await asyncio.to_thread(open_authority, settings.ca))
+        return [*problems, self._ca.problem] if self._ca.problem else problems
 
     async def _reload(self, settings: Settings, specs: list[Spec]) -> None:
-        try:
-            await self._load_authority(settings)
-            self._ca_problem = None
-        except ConfigError as error:
-            outcome = "keeping the last good CA" if self.certificates.authority else "HTTPS stays unopened"
-            self._ca_problem = f"{error} ({outcome})"
-            log.warning("%s", self._ca_problem)
+        await self._ca.reload(settings)
         await self._apply(settings, specs)
         log.info("reloaded: %d upstreams", len(self.engine.pool.upstreams))
 
@@ -180,8 +166,7 @@ class Gateway:
     async def _reconcile(self) -> None:
         async with self._applying:
             specs = [*self._specs, *self.store.imports.values()]
-            rules = self.settings.rules
-            for _ in self.engine.apply(rules if self.certificates.authority else _unopened(rules), specs):
+            for _ in self.engine.apply(self._ca.limit(self.settings.rules), specs):
                 await asyncio.sleep(0)
 
     async def _follow_imports(self) -> None:
@@ -199,12 +184,6 @@ class Gateway:
             self.traffic.tick()
             self._log.tick()
             await asyncio.sleep(TICK)
-
-
-def _unopened(rules: Rules) -> Rules:
-    """The same rules for a gateway that has no CA, and so can open no HTTPS."""
-    sites = {name: replace(rule, intercept=False) for name, rule in rules.sites.items()}
-    return replace(rules, sites=sites, other_sites=replace(rules.other_sites, intercept=False))
 
 
 async def _restart_on_error(loop: Callable[[], Awaitable[None]]) -> None:

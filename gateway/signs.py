@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping
 from email.utils import mktime_tz, parsedate_tz
 
+EVERY_SITE = "*"  # The `sites:` entry of this name holds the defaults.
 SIGN_HEADERS = frozenset({"cf-mitigated", "x-vercel-mitigated", "x-amzn-waf-action", "x-dd-b"})
 
 

@@ -17,8 +17,10 @@ from gateway.config.errors import ConfigError
 from gateway.config.lists.reader import read_list
 from gateway.policy.model.failures import Refused, printable
 from gateway.policy.model.options import Filter, country_code
+from gateway.policy.model.rules import NO_RULE
 from gateway.policy.model.session import Lease
 from gateway.policy.model.spec import Spec, authority
+from gateway.signs import EVERY_SITE
 
 MAX_SKIPPED_SHOWN = 1000
 
@@ -149,8 +151,10 @@ async def sites(request: web.Request) -> web.Response:
 @routes.get("/api/v1/rules")
 async def rules(request: web.Request) -> web.Response:
     in_force = request.app[BACKEND].engine.env.rules
-    named = {name: views.site_rule(rule) for name, rule in in_force.sites.items()}
-    return web.json_response({"sites": named, "other_sites": views.site_rule(in_force.other_sites)})
+    entries = dict(in_force.sites)
+    if in_force.other_sites != NO_RULE:
+        entries[EVERY_SITE] = in_force.other_sites
+    return web.json_response({"sites": {name: views.site_rule(rule) for name, rule in entries.items()}})
 
 
 @routes.get("/api/v1/blocks")

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
@@ -12,12 +13,16 @@ from gateway.policy.engine import Engine
 from gateway.policy.model.options import Filter
 from gateway.store.store import Store
 
+if TYPE_CHECKING:
+    from gateway.intercept.authority import Authority
+
 
 @dataclass(frozen=True)
 class Backend:
     engine: Engine
     store: Store
     settings: Callable[[], Settings]
+    authority: Callable[[], "Authority | None"]  # This gives None while nothing is intercepted.
     ports: dict[str, int]  # These are the bound ports, by the listener's key in the settings.
     apply_imports: Callable[[], Awaitable[None]]
     start_checks: Callable[[], None]

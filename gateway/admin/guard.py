@@ -41,8 +41,10 @@ def _check(request: web.Request, token: str | None) -> None:
     given_bytes = given.strip().encode(errors="surrogateescape")
     if token and scheme.lower() == "bearer" and hmac.compare_digest(given_bytes, token.encode()):
         return
-    # With a token set, only the dashboard's files and the health checks are open.
-    if token and (request.path in ("/", "/healthz", "/readyz") or request.path.startswith("/static/")):
+    # With a token set, only the dashboard's files, the health checks and the CA's certificate are open.
+    if token and (
+        request.path in ("/", "/healthz", "/readyz", "/ca.pem") or request.path.startswith("/static/")
+    ):
         return
     if token:
         raise Refused(401, "this needs the admin token, as `Authorization: Bearer TOKEN`")

@@ -10,6 +10,7 @@ from gateway.admin.backend import BACKEND, Backend
 from gateway.admin.guard import guard
 from gateway.admin.metrics import registry_for
 from gateway.config.files import MAX_BYTES
+from gateway.policy.model.failures import Refused
 
 STATIC = Path(__file__).with_name("static")
 
@@ -32,10 +33,15 @@ def admin_app(backend: Backend) -> web.Application:
             return web.json_response({"status": "ready"})
         return web.json_response({"status": "nothing can serve"}, status=503)
 
+    async def ca(request: web.Request) -> web.Response:
+        if not (authority := backend.authority()):
+            raise Refused(404, "this gateway opens no HTTPS: set `intercept: true`, or use --intercept")
+        return web.Response(text=authority.pem, content_type="application/x-pem-file")
+
     app = web.Application(middlewares=[guard], client_max_size=MAX_BYTES)
     app[BACKEND] = backend
     app.add_routes(api.routes)
-    app.add_routes([web.get("/", dashboard), web.get("/metrics", metrics)])
+    app.add_routes([web.get("/", dashboard), web.get("/metrics", metrics), web.get("/ca.pem", ca)])
     app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz)])
     app.router.add_static("/static", STATIC)
     return app

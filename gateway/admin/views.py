@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from itertools import pairwise
 from math import inf
+from pathlib import Path
 from typing import Any
 
 from gateway import evidence
@@ -20,6 +21,8 @@ from gateway.policy.model.session import Lease, Session
 from gateway.policy.model.upstream import Meter, Upstream
 
 Json = dict[str, Any]
+
+CA_WARNING = timedelta(days=30)
 
 
 def iso(utc: float) -> str:
@@ -187,15 +190,26 @@ def live_blocks(engine: Engine) -> list[Block]:
 
 
 def problems(backend: Backend) -> list[str]:
-    return [*filter(None, (backend.store.fault, backend.engine.network.outage)), *backend.source_problems()]
+    faults = backend.store.fault, backend.engine.network.outage, _ca_warning(backend)
+    return [*filter(None, faults), *backend.source_problems()]
+
+
+def _ca_warning(backend: Backend) -> str | None:
+    authority = backend.authority()
+    if not authority or authority.expires_at > datetime.now(UTC) + CA_WARNING:
+        return None
+    is_own = isinstance(backend.settings().ca, Path)
+    remedy = "run `rotagate ca --replace`" if is_own else "replace the files under `ca`"
+    return f"the CA is valid only until {authority.expires_at:%Y-%m-%d}: {remedy}, and reload"
 
 
 def status(backend: Backend) -> Json:
-    engine, stats = backend.engine, backend.engine.stats
+    engine, stats, authority = backend.engine, backend.engine.stats, backend.authority()
     return {
         "strategy": engine.env.rules.strategy,
         "ports": backend.ports,
         "gateways": engine.env.gateways,
+        "ca_expires_at": authority and iso(authority.expires_at.timestamp()),
         "problems": problems(backend),
         "upstreams": {"total": len(engine.pool.upstreams), **states(engine)},
         "requests": {"total": stats.jobs, **request_counts(engine)},

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from gateway.cli.ca import ca
 from gateway.cli.check import check
 from gateway.cli.copy_state import copy_state
 from gateway.cli.demo import demo
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # They would show local variables, including passwords.
 )
-for command in (serve, demo, parse, check, copy_state):
+for command in (serve, ca, demo, parse, check, copy_state):
     app.command()(command)
 
 _RUNNING = "Commands for a running gateway"

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shlex
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
@@ -71,7 +72,7 @@ async def run_gateway(
     async with gateway.running():
         process.on_signals(on_stop, gateway.sources.reload)
         process.tune_for_traffic()
-        print(banner(gateway), flush=True)
+        print(banner(gateway) + (how_to_trust(config) if gateway.settings.intercepts else ""), flush=True)
         task = asyncio.ensure_future(meanwhile(gateway) if meanwhile else stop.wait())
         task.add_done_callback(lambda _: stop.set())
         await stop.wait()
@@ -105,4 +106,12 @@ Rotagate is serving {count:,} {noun}.
   export HTTP_PROXY={proxy} HTTPS_PROXY={proxy}
   export ftp_proxy=$http_proxy all_proxy=$http_proxy no_proxy=
   export FTP_PROXY=$http_proxy ALL_PROXY=$http_proxy NO_PROXY=
+"""
+
+
+def how_to_trust(config: Path | None) -> str:
+    option = f" --config {shlex.quote(str(config))}" if config else ""
+    return f"""
+It opens HTTPS, so clients must trust its CA. This saves the certificate, and says how for each client:
+  rotagate ca{option} > rotagate-ca.pem
 """

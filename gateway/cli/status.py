@@ -48,10 +48,11 @@ def _show_summary(url: str, summary: Json) -> None:
     gateways = summary["gateways"]
     sharing = f", one of {gateways} that share their state" if gateways > 1 else ""
     in_force = [show.counted(summary[f"{noun}s"], noun) for noun in ("session", "lease", "block")]
-    paused = summary["paused_accounts"]
+    paused, ca_end = summary["paused_accounts"], summary["ca_expires_at"]
     show.facts(
         [
             ("Gateway", f"{url}, {summary['strategy']}{sharing}"),
+            ("HTTPS", ca_end and f"opened, with a CA that ends on {ca_end.partition('T')[0]}"),
             ("Upstreams", with_total(summary["upstreams"])),
             ("Requests", with_total(summary["requests"])),
             ("Success", _success(summary["requests"])),

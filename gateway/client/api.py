@@ -90,7 +90,7 @@ class Client:
         return self._call(Verdict, "POST", "reports", body=body)
 
     def site_rules(self) -> dict[str, SiteRule]:
-        """The gateway's `sites:` entries, by name."""
+        """The gateway's `sites:` entries, by name. That of "*", if any, holds for every other site."""
         return self._call(Rules, "GET", "rules").sites
 
     def end_session(self, name: str) -> None:

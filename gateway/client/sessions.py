@@ -12,7 +12,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from gateway.client.api import Client, split_url
 from gateway.client.errors import RotagateError, Unreachable
 from gateway.client.records import SiteRule
-from gateway.signs import block_sign, retry_after, site_of
+from gateway.signs import EVERY_SITE, block_sign, retry_after, site_of
 
 DEFAULT_URL = "http://127.0.0.1:8899"
 NO_PASSWORD = "x"  # A gateway without a password accepts any.
@@ -72,7 +72,7 @@ class Gateway:
         return site_of(urlsplit(url).hostname or "", self._rules)
 
     def rule(self, url: str) -> SiteRule:
-        return self._rules.get(self.site(url), NO_RULE)
+        return self._rules.get(self.site(url)) or self._rules.get(EVERY_SITE, NO_RULE)
 
     def is_block(self, url: str, status: int, headers: Mapping[str, str], statuses: Container[int]) -> bool:
         """Apply the gateway's rule for the site, and the caller's further `statuses`."""

@@ -8,7 +8,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from gateway.config.errors import ConfigError
 from gateway.config.lists.fields import check_login
 from gateway.config.values import (
-    EVERY_SITE,
     Address,
     Amount,
     BlockTexts,
@@ -27,6 +26,7 @@ from gateway.config.values import (
 )
 from gateway.policy.model.rules import Budget, Checks, Cooldown, PoolRule, Rotate, Rules, SiteRule, Strategy
 from gateway.policy.model.spec import DEFAULT_POOL
+from gateway.signs import EVERY_SITE
 
 DEFAULT_LISTEN = Address("127.0.0.1", 8899)
 

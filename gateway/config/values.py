@@ -10,8 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 from gateway.config.lists.fields import read_host, read_scheme
 from gateway.policy.model.options import country_code
 from gateway.policy.model.spec import authority
+from gateway.signs import EVERY_SITE
 
-EVERY_SITE = "*"
 MAX_BLOCK_TEXTS, MAX_BLOCK_TEXT_LENGTH = 20, 200  # Each text is looked for in every page of its site.
 
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
