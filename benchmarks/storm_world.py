@@ -55,7 +55,7 @@ class Fleet:
         return [upstream.url for upstream in self.upstreams]
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator["Fleet"]:
+    async def running(self) -> AsyncIterator[Fleet]:
         bad = count()
         try:
             for upstream in self.upstreams:
@@ -113,7 +113,7 @@ async def browse(port: int, seconds: float, next_site: Callable[[], str], client
                 async with asyncio.timeout(PATIENCE):
                     outcome.pages[await _page(port, next_site())] += 1
                 outcome.in_time += time.monotonic() < end
-            except (OSError, EOFError, RuntimeError):
+            except OSError, EOFError, RuntimeError:
                 outcome.failed += 1
             outcome.times.append(time.monotonic() - began)
 

@@ -13,7 +13,7 @@ from benchmarks.storm_world import client_hello
 TARGET = "127.0.0.9"  # nothing listens there
 FIELDS = "User-Agent: wire/1.0\r\nAccept: */*\r\nAccept-Encoding: gzip, deflate\r\n"
 
-Steps = Generator[socket.socket | None, None, None]  # None marks one piece of work done
+Steps = Generator[socket.socket | None]  # None marks one piece of work done
 Client = Callable[[int], Steps]
 
 _sources, _numbers = count(), count()

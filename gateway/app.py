@@ -51,7 +51,7 @@ _admin_log.parent = log
 
 class Gateway:
     def __init__(
-        self, sources: Sources, descriptors: int = 1024, *, authority: "Authority | None" = None
+        self, sources: Sources, descriptors: int = 1024, *, authority: Authority | None = None
     ) -> None:
         """`authority` takes the place of the CA beside the state, but not of one that `ca` names."""
         self.sources = sources
@@ -84,7 +84,7 @@ class Gateway:
         return min(self.settings.drain, INTERRUPT_DRAIN) if self.interrupted else self.settings.drain
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator["Gateway"]:
+    async def running(self) -> AsyncIterator[Gateway]:
         """Serves until the block is left, then drains. A bad start raises `ConfigError` or `StateError`."""
         async with AsyncExitStack() as stack:
             specs = await self.sources.read(use_copies=True)

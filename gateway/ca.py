@@ -18,7 +18,7 @@ log = logging.getLogger("rotagate")
 
 
 class CaLoader:
-    def __init__(self, certificates: Certificates, in_memory: "Authority | None") -> None:
+    def __init__(self, certificates: Certificates, in_memory: Authority | None) -> None:
         self._certificates = certificates
         self._in_memory = in_memory
         self.problem: str | None = None
@@ -53,7 +53,7 @@ class CaLoader:
         return replace(rules, sites=sites, other_sites=replace(rules.other_sites, intercept=False))
 
 
-def open_authority(source: CaFiles | Path, *, anew: bool = False) -> "Authority":
+def open_authority(source: CaFiles | Path, *, anew: bool = False) -> Authority:
     """Read the operator's files, or the gateway's own, which is made if need be. This blocks."""
     from gateway.intercept import files
 

@@ -41,5 +41,5 @@ def retry_after(headers: Mapping[str, str], utc_now: float) -> float | None:
     try:
         date = parsedate_tz(value)
         return max(0.0, mktime_tz(date) - utc_now) if date else None
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return None

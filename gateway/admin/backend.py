@@ -22,7 +22,7 @@ class Backend:
     engine: Engine
     store: Store
     settings: Callable[[], Settings]
-    authority: Callable[[], "Authority | None"]  # This gives None while nothing is intercepted.
+    authority: Callable[[], Authority | None]  # This gives None while nothing is intercepted.
     ports: dict[str, int]  # These are the bound ports, by the listener's key in the settings.
     apply_imports: Callable[[], Awaitable[None]]
     start_checks: Callable[[], None]

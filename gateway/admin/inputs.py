@@ -1,7 +1,7 @@
 """Validates the queries and bodies of API calls."""
 
 from collections.abc import Sequence
-from typing import Annotated, Self, TypeVar
+from typing import Annotated, Self
 
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -17,7 +17,6 @@ MAX_JSON = 64 * 1024
 
 Text = Annotated[str, Field(min_length=1, max_length=255, pattern=r"^\P{C}*$")]
 Ttl = Annotated[Duration, Field(le=MAX_TTL)]
-Item = TypeVar("Item")
 
 
 class Input(BaseModel):
@@ -32,7 +31,7 @@ class Page(Input):
     def end(self) -> int:
         return self.offset + min(self.limit, MAX_PAGE)
 
-    def of(self, items: Sequence[Item]) -> Sequence[Item]:
+    def of[Item](self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.offset : self.end]
 
 
@@ -93,17 +92,14 @@ class Report(Input):
         return self
 
 
-Model = TypeVar("Model", bound=Input)
-
-
-def query(request: web.Request, model: type[Model]) -> Model:
+def query[Model: Input](request: web.Request, model: type[Model]) -> Model:
     try:
         return model.model_validate({key: value for key, value in request.query.items() if value})
     except ValidationError as error:
         raise _refused(error) from None
 
 
-async def body(request: web.Request, model: type[Model]) -> Model:
+async def body[Model: Input](request: web.Request, model: type[Model]) -> Model:
     try:
         return model.model_validate_json(await request.clone(client_max_size=MAX_JSON).read() or b"{}")
     except ValidationError as error:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import TypeVar
 
 from aiohttp import web
 
@@ -12,8 +11,6 @@ from gateway.policy.engine import Engine
 from gateway.policy.model.upstream import Upstream
 
 SEARCH_BATCH, WRITE_BATCH = 10_000, 250  # Each batch takes a few milliseconds.
-
-Item = TypeVar("Item")
 
 
 async def search(engine: Engine, query: inputs.UpstreamsQuery) -> list[Upstream]:
@@ -56,7 +53,7 @@ def _matching(engine: Engine, upstreams: Sequence[Upstream], text: str) -> list[
     ]
 
 
-async def page(
+async def page[Item](
     name: str, items: Sequence[Item], view: Callable[[Item], views.Json], total: int
 ) -> web.Response:
     """`{"total": total, name: [view(item), ...]}`."""
@@ -64,7 +61,7 @@ async def page(
     return web.json_response(text=f'{{"total": {total}, "{name}": [{", ".join(parts)}]}}')
 
 
-async def _slices(items: Sequence[Item], size: int) -> AsyncIterator[Sequence[Item]]:
+async def _slices[Item](items: Sequence[Item], size: int) -> AsyncIterator[Sequence[Item]]:
     for start in range(0, len(items), size):
         if start:
             await asyncio.sleep(0)

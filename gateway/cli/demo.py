@@ -32,7 +32,7 @@ async def _demo(config: Path, listen: str | None, once: bool) -> None:
 
     async with tour.setup() as setup:
 
-        async def guide(gateway: "Gateway") -> None:
+        async def guide(gateway: Gateway) -> None:
             proxy, admin = (f"http://{address_of(gateway, key)}" for key in ("listen", "admin_listen"))
             things_to_try = (
                 f"\nTry, in another terminal:\n\n  curl -i -x {proxy} {setup.site}\n"

@@ -7,12 +7,10 @@ import signal
 import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 
-def run(main: Coroutine[Any, Any, Result]) -> Result:
+def run[Result](main: Coroutine[Any, Any, Result]) -> Result:
     try:
         from uvloop import new_event_loop
     except ImportError:  # uvloop does not run on Windows.

@@ -41,7 +41,7 @@ def serve(
 
     flags = {"format": log_json and "json", "access": access_log, "level": debug and "debug"}
 
-    def load() -> "Settings":
+    def load() -> Settings:
         settings = load_settings(
             config, lists or (), listen, scheme=scheme, intercept=intercept, retry_blocked=retry_blocked
         )
@@ -52,9 +52,9 @@ def serve(
 
 
 async def run_gateway(
-    load: Callable[[], "Settings"],
+    load: Callable[[], Settings],
     config: Path | None,
-    meanwhile: Callable[["Gateway"], Awaitable[None]] | None = None,
+    meanwhile: Callable[[Gateway], Awaitable[None]] | None = None,
 ) -> None:
     """Serve until a signal comes, or until `meanwhile` returns."""
     from gateway import logs
@@ -82,12 +82,12 @@ async def run_gateway(
             log.info("stopping: up to %gs for %d open; signal again to exit now", gateway.grace, busy)
 
 
-def address_of(gateway: "Gateway", key: str) -> str:
+def address_of(gateway: Gateway, key: str) -> str:
     bound = gateway.settings.listeners[key]._replace(port=gateway.ports[key])
     return str(bound.for_local_client())
 
 
-def banner(gateway: "Gateway") -> str:
+def banner(gateway: Gateway) -> str:
     """curl ignores HTTP_PROXY and others ignore http_proxy, so both cases are given.
 
     A scheme that is left out, or a host in no_proxy, would go direct. Our own commands ignore all of these.

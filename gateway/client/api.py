@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from urllib.parse import SplitResult, urlsplit
 
 from pydantic import ValidationError
@@ -12,8 +12,6 @@ from pydantic import ValidationError
 from gateway.client.errors import NotAdminApi, NotFound, Unreachable
 from gateway.client.records import Grant, Imported, Listing, Record, Rules, SiteRule, State, Upstream, Verdict
 from gateway.client.transport import Json, Transport, without_none
-
-Answer = TypeVar("Answer", bound=Record)
 
 
 class Client:
@@ -66,7 +64,7 @@ class Client:
         ttl: float | str | None = None,
         pool: str | None = None,
         country: str | None = None,
-    ) -> "Lease":
+    ) -> Lease:
         """Take an upstream for sole use. Raises `Conflict` when none is free."""
         body = _json(holder=holder, ttl=ttl, pool=pool, country=country)
         return Lease(self, self._call(Grant, "POST", "leases", body=body))
@@ -98,10 +96,10 @@ class Client:
         with suppress(NotFound):
             self._call(Record, "DELETE", "sessions", name)
 
-    def _call(self, answer: type[Answer], method: str, *path: str, **options: Any) -> Answer:
+    def _call[Answer: Record](self, answer: type[Answer], method: str, *path: str, **options: Any) -> Answer:
         return self._parse(answer, self._transport.call(method, *path, timeout=self._timeout, **options))
 
-    def _parse(self, answer: type[Answer], reply: Json) -> Answer:
+    def _parse[Answer: Record](self, answer: type[Answer], reply: Json) -> Answer:
         try:
             return answer.model_validate(reply)
         except ValidationError:

@@ -4,13 +4,13 @@ import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from gateway.config.errors import ConfigError, show_key
 from gateway.config.files import decode, read_bytes
-from gateway.config.schema import SECTIONS, Section, SettingsFile
+from gateway.config.schema import SECTIONS, SettingsFile
 from gateway.config.tree import line_of
 from gateway.config.variables import fill, fill_url
 from gateway.config.yaml_tree import read_yaml
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
 
 Place = tuple[str | int, ...]
-S = TypeVar("S", bound=Section)
 
 _MAX_SHOWN = 10
 _URL_KEYS = ("url", "list_url", "state")
@@ -48,7 +47,7 @@ class Document:
     env: Mapping[str, str]
 
     @classmethod
-    def read(cls, path: Path | None, env: Mapping[str, str]) -> "Document":
+    def read(cls, path: Path | None, env: Mapping[str, str]) -> Document:
         try:
             root = read_yaml(decode(read_bytes(path))) if path else None
         except ConfigError as error:
@@ -64,7 +63,9 @@ class Document:
         path = Path(name).expanduser() if name.startswith("~/") else Path(name)
         return (self.path.parent / path if self.path else path).absolute()
 
-    def check(self, model: type[S], node: dict[str, Any], place: Place = (), as_is: str = "") -> S:
+    def check[S: Section](
+        self, model: type[S], node: dict[str, Any], place: Place = (), as_is: str = ""
+    ) -> S:
         """Fills in variables, except under the key `as_is`, and validates."""
         filled = {key: v if key == as_is else self._fill(v, (*place, key)) for key, v in node.items()}
         try:
@@ -91,7 +92,7 @@ class Document:
         except ValueError as error:
             raise self.error(place, str(error)) from None
 
-    def _explain(self, mistake: "ErrorDetails", within: Place) -> ConfigError:
+    def _explain(self, mistake: ErrorDetails, within: Place) -> ConfigError:
         place = (*within, *(step for step in mistake["loc"] if step != "[key]"))
         if mistake["type"] == "extra_forbidden":
             return self._unknown_key(place)

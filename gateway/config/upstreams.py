@@ -47,7 +47,7 @@ class ListSource:
     options: UpstreamSection
 
     @classmethod
-    def of_file(cls, path: Path, scheme: str = "http") -> "ListSource":
+    def of_file(cls, path: Path, scheme: str = "http") -> ListSource:
         options = UpstreamSection(file=str(path), scheme=scheme)
         return cls(Origin(path, options.scheme), options)
 

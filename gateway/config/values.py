@@ -29,7 +29,7 @@ class Address(NamedTuple):
         except ValueError:
             return self.host == "localhost"
 
-    def for_local_client(self) -> "Address":
+    def for_local_client(self) -> Address:
         """A wildcard address cannot be dialled everywhere, so loopback takes its place."""
         return Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host), self.port)
 

@@ -104,7 +104,7 @@ class FakeUpstream:
         login = "{}:{}@".format(*(quote(part, safe="") for part in self.login)) if self.login else ""
         return f"{self.scheme}://{login}{self.host}:{self.port}"
 
-    async def start(self) -> "FakeUpstream":
+    async def start(self) -> FakeUpstream:
         await self.become(self.mode)
         return self
 
@@ -263,7 +263,7 @@ class _Connection:
                 await sink.drain()
             if sink.can_write_eof():
                 return sink.write_eof()
-        except (OSError, RuntimeError):
+        except OSError, RuntimeError:
             pass
         return sink.close()
 

@@ -33,7 +33,7 @@ class Certificates:
         self._thread = ThreadPoolExecutor(1, "certificates")
 
     @property
-    def authority(self) -> "Authority | None":
+    def authority(self) -> Authority | None:
         return self._issuer.authority if self._issuer else None
 
     @property
@@ -41,7 +41,7 @@ class Certificates:
         """The CA's certificate, without its key. It is empty until there is a CA."""
         return self.authority.pem if self.authority else ""
 
-    def use(self, authority: "Authority") -> None:
+    def use(self, authority: Authority) -> None:
         """Sign with this CA from now on."""
         from gateway.intercept.leaves import Issuer  # A gateway that opens no HTTPS never imports it.
 

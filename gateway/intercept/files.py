@@ -96,7 +96,7 @@ def _read(path: Path) -> bytes:
 def _read_certificates(path: Path) -> list[x509.Certificate]:
     try:
         return x509.load_pem_x509_certificates(_read(path))
-    except (ValueError, x509.InvalidVersion):
+    except ValueError, x509.InvalidVersion:
         raise AuthorityError(f"{path} holds no certificate in PEM form") from None
 
 
@@ -105,7 +105,7 @@ def _read_key(path: Path) -> SigningKey:
         key = load_pem_private_key(_read(path), password=None)
     except TypeError:
         raise AuthorityError(f"the key in {path} is encrypted: decrypt it with `openssl pkey`") from None
-    except (ValueError, UnsupportedAlgorithm):
+    except ValueError, UnsupportedAlgorithm:
         raise AuthorityError(f"{path} holds no private key in PEM form") from None
     if not isinstance(key, SigningKey):
         raise AuthorityError(f"the key in {path} must be RSA or EC, since browsers accept no other kind")

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from math import inf
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 from gateway.evidence import failure_names
 from gateway.policy.engine import Engine
@@ -25,11 +25,10 @@ class Hedger(NamedTuple):
     alarms: Alarms
 
 
-Result = TypeVar("Result", bound=Closable)
-Step = Callable[[Attempt], Awaitable[Result]]
+type Step[Result] = Callable[[Attempt], Awaitable[Result]]
 
 
-class Attempts(Generic[Result]):
+class Attempts[Result: Closable]:
     """Runs `step` through one upstream after another until it returns. `step` raises `Failed` to go on.
 
     With a `hedger`, attempts run in the background, so that a late one can be hedged, and one that is

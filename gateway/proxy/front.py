@@ -34,7 +34,7 @@ class Client:
     """One request and the way to answer it. aiohttp uses it as both its request and its response."""
 
     def __init__(
-        self, message: RawRequestMessage, content: StreamReader, connection: "Connection", *_: object
+        self, message: RawRequestMessage, content: StreamReader, connection: Connection, *_: object
     ) -> None:
         self.message, self.content, self.connection = message, content, connection
         self.keep_alive = not message.should_close
@@ -91,7 +91,7 @@ class _Tail:
 class Connection(web.RequestHandler):
     __slots__ = ("_front", "_head_bytes", "_last_body", "_serving", "_unanswered", "eof")
 
-    def __init__(self, front: "Front", loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, front: Front, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(
             front,
             loop=loop,

@@ -99,7 +99,7 @@ class Relay:
         if not self._engine.spending.carry(self.job, self._attempt, size):
             self.close()
 
-    def close(self, by: "_End | None" = None, failure: Failure | None = None) -> None:
+    def close(self, by: _End | None = None, failure: Failure | None = None) -> None:
         if self._alarm is None:
             return
         self._alarm.cancel()
@@ -117,7 +117,7 @@ class Relay:
         self._on_end(self.job, str(failure) if failure else None)
         del self._client, self._upstream
 
-    def _judge(self, transfer: Transfer, closed_by: "_End | None") -> None:
+    def _judge(self, transfer: Transfer, closed_by: _End | None) -> None:
         transfer.closed = closed_by is not None
         if closed_by is self._upstream and not self._client.eof:
             transfer.cut = self._last_data is not None and not ends_with_close_notify(self._last_data)
@@ -163,7 +163,7 @@ class Relay:
         unanswered = self._client_sent and not self._answered and not self._client.eof
         self.close(failure=self.job.timeout(self._attempt, time.monotonic()) if unanswered else None)
 
-    def half_closed(self, end: "_End") -> None:
+    def half_closed(self, end: _End) -> None:
         if self._transfer and end.is_upstream:
             self._judge(self._transfer, closed_by=end)
         if end.peer.eof or (end.is_upstream and self._client_sent and not self._answered):
@@ -178,7 +178,7 @@ class _End(asyncio.Protocol):
 
     __slots__ = ("_relay", "congested", "eof", "is_upstream", "peer", "transport")
 
-    peer: "_End"
+    peer: _End
 
     def __init__(self, relay: Relay, link: Link, is_upstream: bool) -> None:
         self._relay, self.is_upstream = relay, is_upstream

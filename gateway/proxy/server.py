@@ -222,7 +222,7 @@ class Proxy:
         except socks.Declined as declined:
             self._engine.env.emit(Notice(f"refused a SOCKS5 client: {declined}"))
             return reply_and_close(link, declined.reply)
-        except (OSError, EOFError):
+        except OSError, EOFError:
             return link.abort()
         finally:
             self._socks_handshakes.pop(link, None)

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
-from typing import TypeVar
 
 from gateway.policy.engine import Engine
 from gateway.policy.model.breaker import State
@@ -24,8 +23,6 @@ from gateway.store.database import Database, Row, Transaction
 MAX_TRANSITIONS = 50_000  # This bounds both the table and the rows that wait for it.
 MAX_UNWRITTEN = 500_000  # This bounds memory while the database is down.
 BATCH_SIZE = 2_000  # Transactions are short, since other gateways cannot write during one.
-
-Item = TypeVar("Item")
 
 
 class Journal:
@@ -164,7 +161,7 @@ class Journal:
 
 
 @contextmanager
-def _taken(waiting: dict[Item, None]) -> Iterator[list[Item]]:
+def _taken[Item](waiting: dict[Item, None]) -> Iterator[list[Item]]:
     """Remove the oldest batch, and put it back if the `with` block fails."""
     taken = list(islice(waiting, BATCH_SIZE))
     for item in taken:

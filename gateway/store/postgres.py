@@ -10,7 +10,6 @@ import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -35,8 +34,6 @@ _BEGIN = f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SET_LOCAL}"
 _NOW = "SELECT extract(epoch FROM clock_timestamp())"
 _BAD_URL = "`state` is not a valid postgresql:// URL: check its form, and percent-encode its password"
 
-Result = TypeVar("Result")
-
 
 class PostgreSQL(Database):
     shared = True
@@ -47,7 +44,7 @@ class PostgreSQL(Database):
         super().__init__()
         try:
             parts = conninfo_to_dict(url)
-        except (psycopg.Error, UnicodeError):  # The error's text would quote the password.
+        except psycopg.Error, UnicodeError:  # The error's text would quote the password.
             raise StateError(_BAD_URL) from None
         # Part of an unencoded password may be parsed as the host, port or name, which errors quote.
         has_stray_at = "@" in f"{parts.get('host')}{parts.get('dbname')}"
@@ -117,7 +114,7 @@ class _Connection:
     async def close(self) -> None:
         await self._in_thread(self._close)
 
-    async def _in_thread(self, call: Callable[[], Result]) -> Result:
+    async def _in_thread[Result](self, call: Callable[[], Result]) -> Result:
         loop = asyncio.get_running_loop()
         timer = loop.call_later(STATEMENT_TIMEOUT, self._abort)
         try:

@@ -20,7 +20,7 @@ class Alarms:
         self.loop = asyncio.get_running_loop()
         self._slots: dict[int, set[Alarm]] = {}
 
-    def slot_for(self, at: float) -> "set[Alarm]":
+    def slot_for(self, at: float) -> set[Alarm]:
         number = int(at / SLOT) + 1
         if at > time.monotonic() + COARSE_AFTER:
             # Distant alarms share a timer up to a second early, and are then set again.

@@ -108,7 +108,7 @@ class Dialer:
             return failed.failure
         except BadReply as error:
             return Failure(Kind.BAD_REPLY, Stage.HANDSHAKE, str(error))
-        except (OSError, EOFError):
+        except OSError, EOFError:
             return Failure(Kind.TUNNEL_REFUSED, Stage.HANDSHAKE, "no reply")
         return None
 

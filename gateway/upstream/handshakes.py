@@ -66,7 +66,7 @@ async def _socks5_login(attempt: Attempt, link: Link) -> None:
     link.write(b"\5\2\0\2" if attempt.credentials else b"\5\1\0")
     try:
         version, method = await link.read_exactly(2)
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         raise BadReply("closed at the SOCKS5 greeting") from None  # The target cannot be the cause yet.
     if version != 5:
         raise BadReply("not a SOCKS5 reply: is the scheme right?")
@@ -110,7 +110,7 @@ async def _resolve_ipv4(host: str) -> IPv4Address:
     loop = asyncio.get_running_loop()
     try:
         found = await loop.getaddrinfo(host, None, family=socket.AF_INET, type=socket.SOCK_STREAM)
-    except (socket.gaierror, UnicodeError):
+    except socket.gaierror, UnicodeError:
         raise _failed(Kind.TUNNEL_REFUSED, "SOCKS4 needs an IPv4 address, and the target has none") from None
     return IPv4Address(found[0][4][0])
 

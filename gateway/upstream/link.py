@@ -2,15 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import TypeVar, cast
+from typing import cast
 
 from gateway.upstream.alarms import Alarm, Alarms, Due, never
 
 HIGH_WATER = 256 * 1024
 FLUSH_TIME = 600.0  # A closed connection whose peer has stopped reading is aborted after this.
-
-
-Result = TypeVar("Result")
 
 
 def close(transport: asyncio.Transport) -> None:
@@ -95,7 +92,7 @@ class Link(asyncio.Protocol):
         if self.waiter:
             self.alarm.set()
 
-    async def in_time(self, work: Awaitable[Result]) -> Result:
+    async def in_time[Result](self, work: Awaitable[Result]) -> Result:
         """Await something other than a read, such as the connect, under the same deadline."""
         task = self._task = asyncio.current_task(self._loop)
         assert task and self.alarm
@@ -122,7 +119,7 @@ class Link(asyncio.Protocol):
             raise self.error
         return self.take()
 
-    async def wait(self, other: "Link", until: float) -> None:
+    async def wait(self, other: Link, until: float) -> None:
         """Wait for bytes or a close on this link or the other, but no later than `until`."""
         assert self.alarm
         self.waiter = other.waiter = self._loop.create_future()

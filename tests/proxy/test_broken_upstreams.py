@@ -40,7 +40,7 @@ async def count_wrong(gateway, site, hosts, tls, requests, clients=16):
         try:
             async with asyncio.timeout(2.5):
                 return (await gateway.get(site.url(f"/{number}", host, tls))).body == page_of(host)
-        except (aiohttp.ClientError, OSError):
+        except aiohttp.ClientError, OSError:
             return False
 
     async def client():

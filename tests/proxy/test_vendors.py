@@ -30,7 +30,7 @@ MARKED = {
 async def status_of(gateway, url):
     try:
         return (await gateway.get(url)).status
-    except (aiohttp.ClientError, OSError):
+    except aiohttp.ClientError, OSError:
         return None
 
 

@@ -29,7 +29,7 @@ def read_json_line(line: str) -> Any:
     """The value that fills this line, or None if there is no such value."""
     try:
         return _DECODER.decode(line.strip().removesuffix(","))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
 
 

@@ -54,7 +54,7 @@ class Listing:
     def could_be_message(self) -> bool:
         return bool(self.shape) and len(self.specs) <= _MAX_UPSTREAMS_IN_MESSAGE
 
-    def check_against(self, last: "Listing") -> None:
+    def check_against(self, last: Listing) -> None:
         """Raise `ConfigError` if this list, which could be a message, should not replace `last`."""
         addresses = {spec.address for spec in self.specs}
         if says_more(self.shape, last.shape) and any(spec.address not in addresses for spec in last.specs):

@@ -80,7 +80,7 @@ class _Table:
     by_protocol: bool  # Each column is a list of its own.
 
     @classmethod
-    def from_header(cls, line: str) -> "_Table | None":
+    def from_header(cls, line: str) -> _Table | None:
         if len(line) > MAX_LINE or not _NAMES_A_HOST.search(line):
             return None
         delimiter = max(DELIMITERS, key=line.count)

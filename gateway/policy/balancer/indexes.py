@@ -87,7 +87,8 @@ class Indexes:
                 {number for index in indexes for number in list(index.tiers) if index.has_tier(number)}
             )
             tiers = [
-                Tier(number, list(map(Ring, own.tiers[number], shared.tiers[number]))) for number in numbers
+                Tier(number, list(map(Ring, own.tiers[number], shared.tiers[number], strict=True)))
+                for number in numbers
             ]
             self._views[filter, None] = View(tiers, indexes)
         return self._views[filter, None]
@@ -106,7 +107,7 @@ class Indexes:
             own, shared = indexes = [self._site_index(part, site) for part in _parts(filter)]
             tiers = []
             for tier in view.tiers:
-                rings = list(map(Ring, own.tiers[tier.number], shared.tiers[tier.number]))
+                rings = list(map(Ring, own.tiers[tier.number], shared.tiers[tier.number], strict=True))
                 tiers.append(Tier(tier.number, rings[: Standing.COOLING] + tier.rings[Standing.COOLING :]))
             self._views[filter, site] = View(tiers, view.indexes + indexes)
         return self._views[filter, site]

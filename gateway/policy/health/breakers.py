@@ -12,7 +12,7 @@ import heapq
 from abc import ABC, abstractmethod
 from itertools import count
 from math import inf
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from gateway.policy.model.breaker import Breaker, Health, State
 from gateway.policy.model.environment import Environment
@@ -20,8 +20,6 @@ from gateway.policy.model.failures import DISTRUSTED, Failure, Kind
 from gateway.policy.model.rules import Cooldown
 
 JITTER = 0.1  # Those that failed together should not come back together.
-
-Subject = TypeVar("Subject", bound=Breaker)
 
 
 class Backoff(NamedTuple):
@@ -38,7 +36,7 @@ def first_wait(reason: str | None, cooldown: Cooldown) -> float:
     return 6 * cooldown.base if reason in DISTRUSTED else cooldown.base
 
 
-class Breakers(ABC, Generic[Subject]):
+class Breakers[Subject: Breaker](ABC):
     def __init__(self, env: Environment) -> None:
         self._env = env
         self._timers: list[tuple[float, int, Subject]] = []

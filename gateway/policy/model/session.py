@@ -20,7 +20,7 @@ class Pin(NamedTuple):
     exit: str = ""
 
     @classmethod
-    def of(cls, attempt: Attempt) -> "Pin":
+    def of(cls, attempt: Attempt) -> Pin:
         return cls(attempt.upstream.id, attempt.exit)
 
 

@@ -90,11 +90,11 @@ class Meter:
 @dataclass(slots=True, eq=False, weakref_slot=True)
 class Account(Breaker):
     key: str
-    members: list["Upstream"] = field(default_factory=list)
-    working: "Upstream | None" = None  # the member that last accepted the credentials
-    rejected: tuple["Upstream", ...] = ()  # the members that have rejected them since
+    members: list[Upstream] = field(default_factory=list)
+    working: Upstream | None = None  # the member that last accepted the credentials
+    rejected: tuple[Upstream, ...] = ()  # the members that have rejected them since
     country: str | None = None  # the one that all of those logins asked for, if they did
-    next_up: "Upstream | None" = None  # the member that the next request is to test the credentials on
+    next_up: Upstream | None = None  # the member that the next request is to test the credentials on
     logins: deque[float] | None = None  # when each login began that may yet be rejected
     timeouts: int = 0  # since the last rejection
 
