@@ -62,7 +62,9 @@ class Gateway:
         self.dialer = Dialer(self.engine)
         self.certificates = Certificates()
         self._ca = CaLoader(self.certificates, authority)
-        self.proxy = Proxy(self.dialer, descriptors, self.store, self._log.finished)
+        self.proxy = Proxy(
+            self.dialer, descriptors, self.store, self.certificates.context_for, self._log.finished
+        )
         self.checker = Checker(self.dialer, descriptors // 4)
         self.traffic = Traffic(self.engine)
         self._connects = Tasks()

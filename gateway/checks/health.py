@@ -120,9 +120,10 @@ class Checker:
         return failure
 
     async def _fetch(self, job: Job, attempt: Attempt, request: Request) -> tuple[Failure | None, str | None]:
-        exchange = Exchange(self._dialer, None, job, attempt, request)
+        exchange = Exchange(self._dialer, job, attempt, request)
         try:
-            await exchange.send()
+            await exchange.open()
+            exchange.send()
             await exchange.receive()
             try:
                 attempt.enter(Stage.BODY, time.monotonic())

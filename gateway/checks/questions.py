@@ -70,8 +70,9 @@ class Questioner:
             self._engine.dropped(job, attempt)
 
     async def _request(self, job: Job, attempt: Attempt) -> Answer:
-        exchange = Exchange(self._dialer, None, job, attempt, own_request(f"http://{job.host}/")[1])
-        await exchange.send()
+        exchange = Exchange(self._dialer, job, attempt, own_request(f"http://{job.host}/")[1])
+        await exchange.open()
+        exchange.send()
         await exchange.receive()
         exchange.link.abort()
         size = exchange.body.length or len(exchange.take())

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from gateway.config.errors import ConfigError, show_key
 from gateway.config.files import decode, read_bytes
-from gateway.config.schema import SECTIONS, SettingsFile
+from gateway.config.schema import SECTIONS, Section, SettingsFile
 from gateway.config.tree import line_of
 from gateway.config.variables import fill, fill_url
 from gateway.config.yaml_tree import read_yaml

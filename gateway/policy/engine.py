@@ -6,6 +6,7 @@ from itertools import chain
 from math import inf
 
 from gateway.policy.affinity.leases import Leases
+from gateway.policy.affinity.logins import Logins
 from gateway.policy.affinity.pinning import Pinning
 from gateway.policy.affinity.reports import Reports
 from gateway.policy.affinity.sessions import Sessions
@@ -14,6 +15,7 @@ from gateway.policy.balancer.caps import Caps
 from gateway.policy.balancer.hedging import Hedging
 from gateway.policy.balancer.indexes import Indexes
 from gateway.policy.balancer.limits import Limits
+from gateway.policy.balancer.pacing import Pacing
 from gateway.policy.balancer.search import Search
 from gateway.policy.balancer.standby import Standby
 from gateway.policy.balancer.strategies import Strategies
@@ -48,10 +50,12 @@ from gateway.policy.pool.sites import Sites
 from gateway.policy.pool.spending import Spending
 from gateway.policy.pool.stats import Stats
 from gateway.policy.pool.upstreams import Pool
+from gateway.policy.refusals import Refusals
 from gateway.policy.reload import Reload
 from gateway.policy.results import Results
 
 TICK = 0.25
+TLS_HANDSHAKE = 5_000  # Vendors bill its bytes, which we cannot count. This is a usual size.
 
 
 class Engine:
@@ -74,7 +78,8 @@ class Engine:
         quality = Quality(self.scores, self.cooldowns, self.blocks, self.questions)
 
         self.indexes = Indexes(env, pool, self.blocks, leased)
-        self.limits = Limits(env, self.blocks, self.accounts)
+        self.pacing = Pacing(env)
+        self.limits = Limits(env, self.blocks, self.accounts, self.pacing)
         self._caps = Caps(env)
         self._strategies = Strategies(env, pool, self.stats, self.limits)
         self.search = Search(env, pool, self.cooldowns, self.blocks, self.network, self.indexes, self.limits)
@@ -84,6 +89,8 @@ class Engine:
 
         self.sessions = Sessions(env, pool)
         self._pinning = Pinning(env, pool, self._strategies, self.search, self.sessions)
+        self.logins = Logins()
+        self._refusals = Refusals(self.attribution, self.pacing, self.search, self.sessions)
         self.leases = Leases(env, pool, self.indexes, self.limits, self.sessions, leased)
         self.reports = Reports(env, pool, self.sites, self.stats, self.attribution, self.sessions)
         self.waiting = Waiting(pool, self.blocks, self.limits)
@@ -101,11 +108,11 @@ class Engine:
     # A job begins
 
     def new_job(
-        self, method: str, host: str, port: int, options: Options = NO_OPTIONS, repeatable: bool = True
+        self, method: str, host: str, port: int, options: Options = NO_OPTIONS, site: Site | None = None
     ) -> Job:
-        site, budget, now = self.sites.of(host), self.env.rules.budget, self.env.clock()
+        site, budget, now = site or self.sites.of(host), self.env.rules.budget, self.env.clock()
         ends_at = inf if budget.total is None else now + budget.total
-        return Job(method, host, port, site, budget, now, now + budget.deadline, ends_at, options, repeatable)
+        return Job(method, host, port, site, budget, now, now + budget.deadline, ends_at, options)
 
     def own_job(self, host: str, port: int, seconds: float) -> Job:
         """A check's job, which has this long in all and stays out of the sites' figures."""
@@ -124,6 +131,8 @@ class Engine:
             job.filter = self.indexes.check(Filter(options.pool or job.site.rule.pool, options.country))
         if options.session:
             job.session = self.sessions.join(job, options.session)
+        elif job.login:
+            job.session = self.sessions.join(job, job.login.name)
 
     # It is given attempts
 
@@ -139,12 +148,14 @@ class Engine:
             most = 3 if job.session else 2  # A session's first two are on its pin.
             if job.slow_fetches >= most and last.upstream.score.proven:
                 raise Refused(502, "the page was slow through two upstreams, so it was not fetched again")
-            if not job.may_repeat_after(last):
+            if not job.may_repeat:
                 raise Refused(502, "the request may have reached the target, so it was not sent again")
         if now >= job.deadline or now >= job.ends_at:
             raise Refused(
                 504, "the deadline passed" + ("" if job.attempts else " while every upstream was busy")
             )
+        if now < job.not_before:
+            return Wait(job.not_before)
         if job.lease:
             return self.leases.pick(job, job.lease.id, now)
         if job.session:
@@ -172,6 +183,12 @@ class Engine:
         self.scores.timed(attempt.upstream, job.site, Stage.HANDSHAKE, attempt.took, now)
         self._judge_and_free(job)
 
+    def secured(self, job: Job, attempt: Attempt) -> None:
+        """Our own TLS handshake with the target is done, and its certificate has verified."""
+        now = self.env.clock()
+        self.scores.timed(attempt.upstream, job.site, Stage.TUNNEL, now - attempt.stage_began, now)
+        self.spending.carry(job, attempt, TLS_HANDSHAKE)
+
     def unused(self, job: Job, attempt: Attempt) -> None:
         """The client has not spoken in the tunnel. Browsers open some that they never use."""
         self.limits.end_probes(attempt)
@@ -187,23 +204,35 @@ class Engine:
         lease = self.leases.by_upstream.get(upstream.id)
         return upstream.meter.at_limit or (lease and lease.id) != job.options.lease
 
-    def answered(self, job: Job, attempt: Attempt, error: Failure | None = None) -> None:
-        """The target's first bytes or its response head have come. `error` is an error status or a block."""
+    def answered(self, job: Job, attempt: Attempt, error: Failure | None = None) -> bool:
+        """The target's first bytes or its response head have come. `error` is an error status or a block.
+
+        Returns False if the answer is to be given up for another attempt.
+        """
         now = self.env.clock()
         stage, waited = Stage.RESPONSE, now - attempt.began
         attempt.failure, attempt.elapsed = error, waited
         if attempt.stage is Stage.TUNNEL:
             stage, waited = Stage.TUNNEL, now - attempt.stage_began
+        elif job.server_name:  # Its opening has been timed already, if it needed one.
+            waited = now - attempt.sent_at
         attempt.answer_time, attempt.took = waited, max(attempt.took, waited)
         self.attribution.answered(job, attempt, now)
+        is_final = True
+        if error and error.blame is Blame.BLOCK:
+            is_final = not self._refusals.refused(job, attempt, error, now)
+        else:
+            if stage is Stage.RESPONSE:
+                self._refusals.served(job, attempt, now)
+            if job.session:
+                self._pinning.answered(job, job.session, attempt)
         self._caps.accepted(attempt)
         if error:
-            self.stats.count(error)
+            self.stats.count(job.site, error)
         else:
             self.scores.timed(attempt.upstream, job.site, stage, waited, now)
-        if job.session and not (error and error.blame is Blame.BLOCK):
-            self._pinning.answered(job, job.session, attempt)
         self._judge_and_free(job)
+        return is_final
 
     def served(self, job: Job, attempt: Attempt) -> None:
         """The client is being given this attempt's answer."""
@@ -215,7 +244,7 @@ class Engine:
         now = self.env.clock()
         if attempt.failure is not failure:
             failure = self._caps.explain(job, attempt, failure, now)
-            self.stats.count(failure)
+            self.stats.count(job.site, failure)
         job.fail(attempt, failure, now)
         self.limits.release(attempt)
         if attempt.hedge and failure.stage is not Stage.TUNNEL:
@@ -298,7 +327,7 @@ class Engine:
         now = self.advance()
         self.accounts.tick()
         self.spending.tick()
-        for table in self.leases, self.sessions, self.blocks, self.limits, self._caps, self.pool:
+        for table in self.leases, self.sessions, self.blocks, self.limits, self.pacing, self._caps, self.pool:
             table.expire(now)
 
     def apply(self, rules: Rules, specs: Iterable[Spec]) -> Iterator[None]:

@@ -77,7 +77,7 @@ class Results:
             self.questions.worked(attempt.upstream)
         if failure:
             if outcome is Outcome.BROKEN:
-                self.stats.count(failure)
+                self.stats.count(job.site, failure)
             if self.quality.is_distrusted(attempt.upstream, job.site):
                 self.env.emit(
                     CloseTunnels(session="", upstreams=frozenset([attempt.upstream.id]), only_broken=True)

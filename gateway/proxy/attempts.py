@@ -1,63 +1,37 @@
-"""The one attempt loop. Plain requests, tunnel openings and ClientHello replays all go through it."""
+"""Getting a job its attempts, and racing those that have sent nothing yet. The engine decides each one."""
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from math import inf
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from gateway.evidence import failure_names
-from gateway.policy.engine import Engine
 from gateway.policy.model.attempt import Attempt
-from gateway.policy.model.failures import Failed, Refused
+from gateway.policy.model.failures import Failed, Kind, Refused
 from gateway.policy.model.job import Job
-from gateway.proxy.queue import Queue
-from gateway.tasks import Tasks
-from gateway.upstream.alarms import Alarm, Alarms
+from gateway.proxy.services import Services
+from gateway.upstream.alarms import Alarm
 
 
 class Closable(Protocol):
     def close(self) -> None: ...
 
 
-class Hedger(NamedTuple):
-    tasks: Tasks
-    alarms: Alarms
-
-
 type Step[Result] = Callable[[Attempt], Awaitable[Result]]
 
 
-class Attempts[Result: Closable]:
+class Race[Result: Closable]:
     """Runs `step` through one upstream after another until it returns. `step` raises `Failed` to go on.
 
-    With a `hedger`, attempts run in the background, so that a late one can be hedged, and one that is
-    overtaken or abandoned can finish and count towards its upstream's health.
+    Attempts run in the background, so that a late one can be hedged, and one that is overtaken or abandoned
+    can finish and count towards its upstream's health.
     """
 
-    __slots__ = (
-        "_changed",
-        "_engine",
-        "_hedger",
-        "_job",
-        "_over",
-        "_queue",
-        "_refused",
-        "_running",
-        "_step",
-        "_won",
-    )
+    __slots__ = ("_changed", "_engine", "_job", "_over", "_refused", "_running", "_services", "_step", "_won")
 
-    def __init__(
-        self,
-        engine: Engine,
-        job: Job,
-        step: Step[Result],
-        queue: Queue,
-        hedger: Hedger | None = None,
-    ) -> None:
-        self._engine = engine
-        self._job, self._step, self._queue, self._hedger = job, step, queue, hedger
+    def __init__(self, services: Services, job: Job, step: Step[Result]) -> None:
+        self._services, self._engine, self._job, self._step = services, services.engine, job, step
         self._running: list[Attempt] = []
         self._won: tuple[Attempt, Result] | None = None
         self._over = False
@@ -66,24 +40,19 @@ class Attempts[Result: Closable]:
 
     async def run(self, first: Attempt | None = None) -> tuple[Attempt, Result]:
         """Raises `Refused` when budget or upstreams run out, and `ConnectionError` if the client left."""
-        job, attempt = self._job, first
+        job, queue, attempt = self._job, self._services.queue, first
         try:
             while not self._won:
                 if self._refused:
                     raise self._refused
-                if self._running and self._hedger:
-                    attempt = await self._hedge(self._hedger.alarms)
+                if self._running:
+                    attempt = await self._hedge()
                 elif attempt is None:
-                    attempt = self._pick() or await self._queue.wait(job, self._check_client)
+                    attempt = queue.pick(job) or await queue.wait(job)
                 if attempt:
                     self._running.append(attempt)
-                    if self._hedger is None:
-                        await self._try(attempt)
-                    else:
-                        self._hedger.tasks.spawn(self._try(attempt))
+                    self._services.tasks.spawn(self._try(attempt))
                     attempt = None
-        except Refused as refused:
-            raise _explained(job, refused) from None
         except BaseException:
             if self._won:
                 self._discard(*self._won)
@@ -94,11 +63,6 @@ class Attempts[Result: Closable]:
             self._engine.hedging.won(job, self._won[0], self._running)
         return self._won
 
-    def _pick(self) -> Attempt | None:
-        if self._job.attempts:
-            self._check_client()
-        return self._queue.pick(self._job)
-
     async def _try(self, attempt: Attempt) -> None:
         try:
             result = await self._step(attempt)
@@ -106,7 +70,7 @@ class Attempts[Result: Closable]:
             self._engine.failed(self._job, attempt, failed.failure)
         except Refused as refused:
             self._engine.dropped(self._job, attempt)
-            self._refused = refused  # It is raised by `run`, since this may be a task that nobody awaits.
+            self._refused = refused  # It is raised by `run`, since nobody awaits this task.
         except BaseException:
             self._engine.dropped(self._job, attempt)
             raise
@@ -119,9 +83,11 @@ class Attempts[Result: Closable]:
             self._running.remove(attempt)
             self._notify()
 
-    async def _hedge(self, alarms: Alarms) -> Attempt | None:
+    async def _hedge(self) -> Attempt | None:
         """A hedge if one is due. Otherwise waits until one may be, or until an attempt ends."""
-        due = inf if self._has_left() else self._engine.hedging.consider(self._job, self._running)
+        job, alarms = self._job, self._services.dialer.alarms
+        has_left = job.is_abandoned(time.monotonic())
+        due = inf if has_left else self._engine.hedging.consider(job, self._running)
         if isinstance(due, Attempt):
             return due
         self._changed, alarm = alarms.loop.create_future(), Alarm(alarms, lambda: due, self._notify)
@@ -140,20 +106,8 @@ class Attempts[Result: Closable]:
         result.close()
         self._engine.dropped(self._job, attempt)
 
-    def _has_left(self) -> bool:
-        return self._job.is_abandoned(time.monotonic())
 
-    def _check_client(self) -> None:
-        """Raise if the client has gone, unless a plain request's first failure still needs a witness.
-
-        Clients often give up before the `response` timeout, so a silent upstream would never be charged.
-        """
-        job = self._job
-        if self._has_left() and (self._hedger or not job.pending or len(job.attempts) > 1):
-            raise ConnectionResetError("the client has gone")
-
-
-def _explained(job: Job, refused: Refused) -> Refused:
+def explained(job: Job, refused: Refused) -> Refused:
     """Lead with the attempts' failures, which tell the client more than the reason for stopping does."""
     if not job.attempts or refused.status < 500:
         return refused
@@ -162,4 +116,5 @@ def _explained(job: Job, refused: Refused) -> Refused:
     if status == 502 and (refused.status == 504 or time.monotonic() >= min(job.deadline, job.ends_at)):
         status = 504
     count = f"{len(job.attempts)} attempts" if len(job.attempts) > 1 else "1 attempt"
-    return Refused(status, f"{count} failed ({failure_names(job)}); {refused}")
+    why = last.detail if last and last.kind is Kind.TARGET_TLS else refused
+    return Refused(status, f"{count} failed ({failure_names(job)}); {why}")

@@ -21,6 +21,7 @@ from aiohttp.http import HttpProcessingError, HttpVersion11, RawRequestMessage, 
 from aiohttp.http_exceptions import BadHttpMessage, BadHttpMethod, InvalidHeader, InvalidURLError, LineTooLong
 
 from gateway.proxy.replies import plain_error
+from gateway.proxy.requests import Decrypted
 from gateway.upstream.alarms import Alarms
 from gateway.upstream.link import Link, close, half_close
 
@@ -42,6 +43,10 @@ class Client:
     @property
     def speaks_http11(self) -> bool:
         return self.message.version >= HttpVersion11
+
+    @property
+    def cookies(self) -> str:
+        return ";".join(self.message.headers.getall("Cookie", ()))
 
     @property
     def gone(self) -> bool:
@@ -89,7 +94,7 @@ class _Tail:
 
 
 class Connection(web.RequestHandler):
-    __slots__ = ("_front", "_head_bytes", "_last_body", "_serving", "_unanswered", "eof")
+    __slots__ = ("_front", "_head_bytes", "_last_body", "_serving", "_unanswered", "decrypted", "eof")
 
     def __init__(self, front: Front, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(
@@ -109,6 +114,7 @@ class Connection(web.RequestHandler):
         self._serving: asyncio.Task[None] | None = None
         self._unanswered = 0
         self.eof = False
+        self.decrypted: Decrypted | None = None
 
     @property
     def is_idle(self) -> bool:
@@ -155,7 +161,8 @@ class Connection(web.RequestHandler):
         """Stay open to answer a whole request. A client's close looks the same as its half-close."""
         self.eof = True
         body = self._last_body
-        return self._unanswered > 0 and body is not None and (self._upgraded or body.is_eof())
+        is_owed_an_answer = self._unanswered > 0 and body is not None and (self._upgraded or body.is_eof())
+        return is_owed_an_answer and not self.decrypted  # TLS cannot stay half open.
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self.force_close()
@@ -236,11 +243,12 @@ class Front(web.Server):
         on_request: Callable[[Client], Awaitable[Client]],
         on_connect: Callable[[Client], None],
         on_socks: Callable[[Link], None],
+        on_decrypted_end: Callable[[Decrypted], None],
         make_room: Callable[[], bool],
     ) -> None:
         super().__init__(cast(Any, on_request), request_factory=cast(Any, Client))
         self.alarms, self.on_connect, self.on_socks, self._make_room = alarms, on_connect, on_socks, make_room
-        self.loop = alarms.loop
+        self.loop, self._on_decrypted_end = alarms.loop, on_decrypted_end
         # Both keep the oldest first. `waiting` has the time since which each has waited for a request head.
         self.waiting: dict[Connection, float] = {}
         self._open: dict[Connection, None] = {}
@@ -253,6 +261,19 @@ class Front(web.Server):
 
     def __bool__(self) -> bool:
         return True
+
+    def adopt(self, link: Link, decrypted: Decrypted) -> None:
+        """Read requests from a connection whose TLS we have just accepted."""
+        link.drop_alarm()
+        if link.eof or link.transport.is_closing():
+            return link.close()
+        connection = self()
+        connection.decrypted = decrypted
+        link.transport.set_protocol(connection)
+        connection.connection_made(link.transport)
+        if connection.transport and link.buffer:
+            connection.data_received(link.take())
+        return None
 
     def admit(self, new: Connection) -> None:
         """When descriptors run short, an idle connection is closed to make room for the new one."""
@@ -268,7 +289,10 @@ class Front(web.Server):
         return None
 
     def connection_lost(self, handler: web.RequestHandler, exc: BaseException | None = None) -> None:
-        del self._open[cast(Connection, handler)]
+        connection = cast(Connection, handler)
+        del self._open[connection]
+        if connection.decrypted:
+            self._on_decrypted_end(connection.decrypted)
 
     def expire(self) -> None:
         limit = self.loop.time() - HEAD_TIME

@@ -1,9 +1,11 @@
-"""Recognising a TLS ClientHello: the only bytes that are ever sent through a second tunnel."""
+"""Reading a TLS ClientHello: the only bytes that are ever sent through a second tunnel."""
 
 from enum import Enum, auto
+from typing import NamedTuple
 
 MAX_HELLO = 64 * 1024
 _HANDSHAKE_RECORD = b"\x16\x03"
+_SERVER_NAME, _ALPN = 0, 16
 _EARLY_DATA = 42  # This extension says that a request is sent with the hello (RFC 8446, 4.2.10).
 
 
@@ -15,7 +17,33 @@ class FirstBytes(Enum):
     OTHER = auto()
 
 
+class Hello(NamedTuple):
+    server_name: str  # It is empty if the client sent none.
+    protocols: list[bytes]
+
+
 def classify(data: bytes) -> FirstBytes:
+    message = _message(data)
+    if isinstance(message, FirstBytes):
+        return message
+    starts = _extension_starts(message)
+    return FirstBytes.OTHER if starts is None or _EARLY_DATA in starts else FirstBytes.HELLO
+
+
+def read_hello(data: bytes) -> Hello:
+    """For bytes that `classify` takes for a hello."""
+    message = _message(data)
+    assert isinstance(message, bytes)
+    starts = _extension_starts(message) or {}
+    names, listed = (_field(message, starts.get(kind, len(message)), 2) for kind in (_SERVER_NAME, _ALPN))
+    protocols, at = [], 2
+    while at < len(listed):
+        protocols.append(_field(listed, at, 1))
+        at += 1 + listed[at]
+    return Hello(_field(names, 3, 2).decode("latin-1"), protocols)
+
+
+def _message(data: bytes) -> bytes | FirstBytes:
     message, at = b"", 0
     while True:  # The message may be split over records, and those over packets.
         header = data[at : at + 5]
@@ -29,22 +57,25 @@ def classify(data: bytes) -> FirstBytes:
             return FirstBytes.PARTIAL
         at, size = end, 4 + int.from_bytes(message[1:4])
         if len(message) >= size:
-            whole = len(message) == size and at == len(data)
-            return FirstBytes.HELLO if whole and _is_replayable(message) else FirstBytes.OTHER
+            return message if len(message) == size and at == len(data) else FirstBytes.OTHER
 
 
-def _is_replayable(message: bytes) -> bool:
-    at, size = 4 + 2 + 32, len(message)  # This skips the header, the version and the random.
+def _extension_starts(message: bytes) -> dict[int, int] | None:
+    """Where each extension's length stands, by its type. None if the message is malformed."""
+    at, size, starts = 4 + 2 + 32, len(message), {}  # This skips the header, the version and the random.
     for width in (1, 2, 1):  # This skips the session id, the cipher suites and the compression methods.
         at += width + int.from_bytes(message[at : at + width])
-    if at >= size:
-        return at == size
-    at += 2
+    if at < size:
+        at += 2
     while at + 4 <= size:
-        if message[at + 1] == _EARLY_DATA and not message[at]:
-            return False
+        starts[message[at] << 8 | message[at + 1]] = at + 2
         at += 4 + (message[at + 2] << 8) + message[at + 3]
-    return at == size
+    return starts if at == size else None
+
+
+def _field(data: bytes, at: int, width: int) -> bytes:
+    """The bytes that follow a length of this many bytes."""
+    return data[at + width : at + width + int.from_bytes(data[at : at + width])]
 
 
 def starts_like_tls(answer: bytes) -> bool:

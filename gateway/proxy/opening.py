@@ -2,33 +2,18 @@
 
 import time
 from functools import partial
-from typing import NamedTuple
 
 from gateway.policy.engine import Engine
 from gateway.policy.model.attempt import EARLIEST_HEDGE, Attempt, Role
-from gateway.policy.model.failures import Failed, Failure, Kind, Stage
+from gateway.policy.model.failures import Failed, Failure, Kind, Refused, Stage
 from gateway.policy.model.job import Job
-from gateway.proxy.attempts import Attempts, Hedger, Step
+from gateway.proxy.attempts import Race, Step, explained
 from gateway.proxy.hello import FirstBytes, classify, starts_like_tls
-from gateway.proxy.queue import Queue
-from gateway.proxy.standby import StandbyTunnels
-from gateway.proxy.unused import UnusedTunnels
+from gateway.proxy.services import Services
 from gateway.upstream.diagnosis import NETWORK_ERRORS, diagnose
-from gateway.upstream.dialer import Dialer
 from gateway.upstream.link import Link
 
 FIRST_BYTES_WAIT = 1.0  # A client that means to use a tunnel sends something within this time.
-
-
-class Services(NamedTuple):
-    """What all tunnels share."""
-
-    engine: Engine
-    dialer: Dialer
-    queue: Queue
-    standby: StandbyTunnels
-    unused: UnusedTunnels
-    hedger: Hedger
 
 
 class Opening:
@@ -53,9 +38,8 @@ class Opening:
                 return self._keep(*ready)
         return await self._race(partial(self._services.dialer.tunnel, job), first)
 
-    async def confirm(self) -> None:
+    async def confirm(self, first: FirstBytes) -> None:
         """Replace the tunnel if it proves unusable. The client has already been told that it is open."""
-        first = await self._first_bytes()
         while not self.link.buffer and (failure := self._why_unusable()):
             self.link.abort()  # None of the client's bytes has been sent, so another tunnel can take them.
             self._job.carrier = None
@@ -77,13 +61,12 @@ class Opening:
 
     async def _race(self, step: Step[Link], first: Attempt | None) -> None:
         self._job.carrier = None
-        self._keep(
-            *await Attempts(self._engine, self._job, step, self._services.queue, self._services.hedger).run(
-                first
-            )
-        )
+        try:
+            self._keep(*await Race(self._services, self._job, step).run(first))
+        except Refused as refused:
+            raise explained(self._job, refused) from None
 
-    async def _first_bytes(self) -> FirstBytes:
+    async def first_bytes(self) -> FirstBytes:
         """Wait until one side has sent something. The wait does not count against the deadline."""
         job, client, link, began = self._job, self._client, self.link, time.monotonic()
         first = await self._wait_for_bytes(began + min(FIRST_BYTES_WAIT, job.budget.idle))
@@ -150,9 +133,8 @@ class Opening:
 
         first_link.write(hello)
         await first_link.wait(self._client, first.stage_began + EARLIEST_HEDGE)
-        if starts_like_tls(
-            first_link.buffer
-        ):  # Most answers come before a hedge is due, which saves starting a task.
+        # Most answers come before a hedge is due, which saves starting a task.
+        if starts_like_tls(first_link.buffer):
             self._engine.answered(job, first)
         else:
             await self._race(replay, first)

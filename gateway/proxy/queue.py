@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from gateway.policy.engine import Engine
 from gateway.policy.model.attempt import Attempt, Caller
@@ -33,16 +33,14 @@ class Peers(Protocol):
     async def catch_up(self) -> None: ...
 
 
-class _Waiter(NamedTuple):
-    turn: asyncio.Future[Attempt | Claim]
-    check: Callable[[], None]  # It raises `ConnectionError` if the job is no longer wanted.
+_Turn = asyncio.Future[Attempt | Claim]
 
 
 @dataclass(slots=True, eq=False)
 class _Line:
     resource: Hashable
     need: Hashable
-    waiters: OrderedDict[Job, _Waiter] = field(default_factory=OrderedDict)
+    waiters: OrderedDict[Job, _Turn] = field(default_factory=OrderedDict)
     timer: asyncio.TimerHandle | None = None
     left_at: float = -inf
 
@@ -72,7 +70,9 @@ class Queue:
         self._engine.admit(job, client)
 
     def pick(self, job: Job) -> Attempt | None:
-        """The job's next attempt, if it need not wait."""
+        """The job's next attempt, if it need not wait. Raises `ConnectionError` if its client has left."""
+        if job.attempts and not job.is_wanted(time.monotonic()):
+            raise ConnectionResetError("the client has gone")
         if self._lines:
             resource, need = self._engine.waiting.needs(job)
             if need in self._lines.get(resource, ()):
@@ -80,12 +80,12 @@ class Queue:
         picked = self._engine.next_attempt(job)
         return picked if isinstance(picked, Attempt) else None
 
-    async def wait(self, job: Job, check: Callable[[], None]) -> Attempt:
+    async def wait(self, job: Job) -> Attempt:
         if self.waiting >= MAX_WAITING:
             raise Refused(503, f"every upstream is busy, and {MAX_WAITING} requests are waiting already")
         try:
             async with asyncio.timeout(job.deadline - time.monotonic()):
-                while isinstance(picked := await self._turn(job, check), Claim):
+                while isinstance(picked := await self._turn(job), Claim):
                     await self._peers.claim(picked.session)
         except TimeoutError:
             raise Refused(504, "the deadline passed while every upstream was busy") from None
@@ -98,9 +98,9 @@ class Queue:
         self._freed.update(self._lines)
         self._serve_freed()
 
-    async def _turn(self, job: Job, check: Callable[[], None]) -> Attempt | Claim:
-        turn: asyncio.Future[Attempt | Claim] = self._loop.create_future()
-        line = self._join(job, _Waiter(turn, check))
+    async def _turn(self, job: Job) -> Attempt | Claim:
+        turn: _Turn = self._loop.create_future()
+        line = self._join(job, turn)
         if len(line.waiters) == 1:
             self._serve(line)
         else:
@@ -117,18 +117,18 @@ class Queue:
                 self._engine.dropped(job, picked)
             raise
 
-    def _join(self, job: Job, waiter: _Waiter) -> _Line:
+    def _join(self, job: Job, turn: _Turn) -> _Line:
         resource, need = self._engine.waiting.needs(job)
         lines = self._lines.setdefault(resource, {})
         line = self._line_of[job] = lines.get(need) or lines.setdefault(need, _Line(resource, need))
-        line.waiters[job] = waiter
+        line.waiters[job] = turn
         line.waiters.move_to_end(job, last=not job.attempts)  # A retry has had its wait.
         self._engine.wake = self._wake
         return line
 
-    def _leave(self, job: Job) -> _Waiter:
+    def _leave(self, job: Job) -> _Turn:
         line = self._line_of.pop(job)
-        waiter = line.waiters.pop(job)
+        turn = line.waiters.pop(job)
         if not line.waiters:
             if line.timer:
                 line.timer.cancel()
@@ -137,7 +137,7 @@ class Queue:
                 del self._lines[line.resource]
         if not self._lines:
             self._engine.wake = None
-        return waiter
+        return turn
 
     def _wake(self, job: Job) -> None:
         """The job has moved on, so what it held may be free. The engine is still in the middle of that."""
@@ -161,10 +161,10 @@ class Queue:
             try:
                 picked = self._engine.next_attempt(job)
             except Refused as refused:
-                self._leave(job).turn.set_exception(refused)
+                self._leave(job).set_exception(refused)
                 continue
             if not isinstance(picked, Wait):
-                self._leave(job).turn.set_result(picked)
+                self._leave(job).set_result(picked)
             elif self._engine.waiting.needs(job) != (line.resource, line.need):
                 self._sleep(self._join(job, self._leave(job)), picked)
             else:
@@ -180,13 +180,11 @@ class Queue:
 
     def _is_wanted(self, job: Job, line: _Line) -> bool:
         """If not, the job leaves the line."""
-        turn, check = line.waiters[job]
-        try:
-            if not turn.done():
-                check()
+        turn = line.waiters[job]
+        if not turn.done():
+            if job.is_wanted(time.monotonic()):
                 return True
-        except ConnectionError as error:
-            turn.set_exception(error)
+            turn.set_exception(ConnectionResetError("the client has gone"))
         line.left_at = time.monotonic()
         self._leave(job)
         return False

@@ -12,7 +12,7 @@ from gateway.policy.model.job import Job
 from gateway.policy.model.results import HANDSHAKE_END, Transfer
 from gateway.proxy import splice
 from gateway.proxy.hello import ends_with_close_notify
-from gateway.proxy.opening import Services
+from gateway.proxy.services import Services
 from gateway.upstream.alarms import Alarm, Alarms
 from gateway.upstream.link import Link, close, half_close
 

@@ -26,8 +26,11 @@ def id_headers(job: Job, attempt: Attempt) -> bytes:
     return f"Rotagate-Request: {job.id}\r\nRotagate-Upstream: {attempt.upstream.id}\r\n".encode()
 
 
-def established(job: Job, attempt: Attempt) -> bytes:
-    return b"HTTP/1.1 200 Connection established\r\n" + id_headers(job, attempt) + b"\r\n"
+def established(job: Job) -> bytes:
+    """A connection that is to be decrypted has no upstream of its own."""
+    return b"HTTP/1.1 200 Connection established\r\n%b\r\n" % (
+        id_headers(job, job.carrier) if job.carrier else b""
+    )
 
 
 def job_error(job: Job, refused: Refused, *, keep_alive: bool = False) -> bytes:

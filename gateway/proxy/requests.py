@@ -3,6 +3,7 @@
 import hmac
 import re
 from binascii import a2b_base64
+from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import IPv6Address
 from typing import NamedTuple
@@ -12,7 +13,8 @@ from yarl import URL
 
 from gateway.policy.model.failures import Refused
 from gateway.policy.model.options import NO_OPTIONS, Options
-from gateway.policy.model.spec import Credentials
+from gateway.policy.model.session import Login
+from gateway.policy.model.spec import Credentials, authority
 from gateway.proxy.username import parse_options
 from gateway.upstream.exchange import Request
 
@@ -26,6 +28,17 @@ _FRAMING = frozenset({b"content-length", b"transfer-encoding", b"host"})
 class Target(NamedTuple):
     host: str
     port: int
+
+
+@dataclass(slots=True)
+class Decrypted:
+    """What the requests on one decrypted connection share."""
+
+    target: Target
+    server_name: str  # from the ClientHello, or else the target's host
+    options: Options
+    own_session: Login  # for a site that rotates by connection
+    is_private: bool = False  # A request has authenticated the connection itself, as NTLM does.
 
 
 def checked_target(host: str, port: int) -> Target:
@@ -44,15 +57,29 @@ def checked_target(host: str, port: int) -> Target:
 
 
 @lru_cache(maxsize=1024)
-def target_of(authority: str, default_port: int = 0) -> Target:
-    if not (parts := _AUTHORITY.fullmatch(authority)):
+def target_of(text: str, default_port: int = 0) -> Target:
+    if not (parts := _AUTHORITY.fullmatch(text)):
         return checked_target("", 0)
     return checked_target(parts[1] or parts[2], int(parts[3]) if parts[3] else default_port)
 
 
 def forwarded(message: RawRequestMessage) -> tuple[Target, Request]:
     """The request as the target should get it: everything but the hop-by-hop fields."""
-    target, authority, request = _addressed(message.method, message.path)
+    target, host, request = _addressed(message.method, message.path)
+    return target, _with_fields(request, message, host)
+
+
+def forwarded_inside(decrypted: Decrypted, message: RawRequestMessage) -> tuple[str, Request]:
+    """As `forwarded`, but it goes where its connection goes. Returns the host that the request names."""
+    path, name, port = message.path, decrypted.server_name, decrypted.target.port
+    if path[0] not in "/*":
+        raise Refused(400, "a request inside TLS must name a path: to reach a proxy, set `intercept: false`")
+    host = message.headers.get("Host") or authority(name, port)
+    request = _with_fields(Request(message.method, host + path, path, b"", name), message, host)
+    return target_of(host, port).host, request
+
+
+def _with_fields(request: Request, message: RawRequestMessage, host: str) -> Request:
     headers = message.headers
     upgrade = request.upgrade = headers["Upgrade"].lower() if message.upgrade else None
     dropped = _HOP_BY_HOP
@@ -60,7 +87,7 @@ def forwarded(message: RawRequestMessage) -> tuple[Target, Request]:
         dropped -= {b"connection", b"upgrade"}
     elif "Connection" in headers:
         dropped = _dropped_with(",".join(headers.getall("Connection")))
-    fields = [] if "Host" in headers else [b"Host: %b\r\n" % authority.encode()]
+    fields = [] if "Host" in headers else [b"Host: %b\r\n" % host.encode()]
     for field in message.raw_headers:
         name = field[0].lower()
         if name not in dropped and name[:6] != b"proxy-":
@@ -68,27 +95,28 @@ def forwarded(message: RawRequestMessage) -> tuple[Target, Request]:
     request.fields = b"".join(fields)
     if "Authorization" in headers:
         request.private = headers["Authorization"].lower().startswith(("ntlm", "negotiate"))
-    return target, request
+    return request
 
 
 def own_request(url: str) -> tuple[Target, Request]:
     """A health check's request."""
     try:
-        target, authority, request = _addressed("GET", str(URL(url)))
+        target, host, request = _addressed("GET", str(URL(url)))
     except ValueError:
         raise Refused(400, "the URL to check with is not valid") from None
-    request.fields = f"Host: {authority}\r\nUser-Agent: rotagate\r\nAccept: */*\r\n".encode()
+    request.fields = f"Host: {host}\r\nUser-Agent: rotagate\r\nAccept: */*\r\n".encode()
     return target, request
 
 
 def _addressed(method: str, url: str) -> tuple[Target, str, Request]:
     if not (parts := _URL.match(url)):
         raise Refused(400, "only http:// and https:// URLs can be fetched")
-    scheme, authority, path = parts.groups()
+    scheme, host, path = parts.groups()
     tls = len(scheme) > 2 and scheme[-1] in "sS"
     if path[:1] != "/":
         path = "*" if not path and method == "OPTIONS" else "/" + path
-    return target_of(authority, 443 if tls else 80), authority, Request(method, parts[0], path, b"", tls)
+    target = target_of(host, 443 if tls else 80)
+    return target, host, Request(method, parts[0], path, b"", target.host if tls else None)
 
 
 @lru_cache(maxsize=64)

@@ -2,8 +2,9 @@
 
 import asyncio
 import socket
+import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -13,12 +14,13 @@ from gateway.policy.model.job import Job
 from gateway.policy.model.options import Options
 from gateway.policy.model.spec import Credentials
 from gateway.proxy import replies, socks
-from gateway.proxy.attempts import Attempts, Hedger
+from gateway.proxy.delivery import deliver
+from gateway.proxy.fetch import Fetch
 from gateway.proxy.front import HEAD_TIME, Client, Front, reply_and_close
-from gateway.proxy.opening import Services
-from gateway.proxy.plain import Fetch
+from gateway.proxy.interception import Interceptor
 from gateway.proxy.queue import Peers, Queue
-from gateway.proxy.requests import authorised, basic_credentials, forwarded, target_of
+from gateway.proxy.requests import authorised, basic_credentials, forwarded, forwarded_inside, target_of
+from gateway.proxy.services import Services
 from gateway.proxy.standby import StandbyTunnels
 from gateway.proxy.tunnels import Replies, Tunnels
 from gateway.proxy.unused import UnusedTunnels
@@ -26,7 +28,6 @@ from gateway.proxy.username import check_pool_names
 from gateway.tasks import Tasks
 from gateway.upstream.dialer import Dialer
 from gateway.upstream.exchange import Request
-from gateway.upstream.idle import IdleLinks
 from gateway.upstream.link import Link
 
 REPEATABLE = ("GET", "HEAD", "OPTIONS")
@@ -36,12 +37,17 @@ ACCEPTS = 4
 BACKLOG = 4096
 RESERVE = 64  # The store, the admin port and the rest of the process need descriptors too.
 HTTP = Replies(replies.established, replies.job_error)
-SOCKS = Replies(lambda job, attempt: socks.reply(0), lambda job, refused: socks.refusal(refused))
+SOCKS = Replies(lambda job: socks.reply(0), lambda job, refused: socks.refusal(refused))
 
 
 class Proxy:
     def __init__(
-        self, dialer: Dialer, descriptors: int, peers: Peers, on_finish: Callable[[Job], None]
+        self,
+        dialer: Dialer,
+        descriptors: int,
+        peers: Peers,
+        context_for: Callable[[str], Awaitable[ssl.SSLContext]],
+        on_finish: Callable[[Job], None],
     ) -> None:
         self.password: str | None = None
         self.reports_all = False  # Otherwise `on_finish` hears only of the jobs that failed.
@@ -51,28 +57,22 @@ class Proxy:
         unused = UnusedTunnels(engine.waiting.is_in_the_way)
         self.queue = Queue(engine, peers, unused.make_room)
         self.standby = StandbyTunnels(dialer, self.tasks, limit=min(1024, descriptors // 8))
-        services = Services(
-            engine, dialer, self.queue, self.standby, unused, Hedger(self.tasks, dialer.alarms)
-        )
-        self.tunnels = Tunnels(services, self._finish)
-        self.idle = IdleLinks(limit=min(4096, descriptors // 4))
+        self._services = Services(engine, dialer, self.queue, self.standby, unused, self.tasks)
+        self._idle = dialer.idle
+        self._idle.limit = min(4096, descriptors // 4)
         self._fetching: dict[Job, Client] = {}
-        self._socks_handshakes: dict[Link, None] = {}  # The oldest is first, and is dropped first.
+        self._handshakes: dict[Link, None] = {}  # SOCKS and TLS. The oldest is first, and is dropped first.
         self._servers: list[asyncio.Server] = []
         self._fronts: list[Front] = []
+        inside = self._new_front(self._on_decrypted, Link.abort)
+        interceptor = Interceptor(engine, inside, context_for, self.tasks, self._handshakes)
+        self.tunnels = Tunnels(self._services, interceptor, self._finish)
         self._draining = False
         engine.env.listeners.append(self._on_event)
 
     async def serve(self, listener: socket.socket, *, always_ask: bool) -> None:
-        loop, on_request = asyncio.get_running_loop(), partial(self._on_request, always_ask)
-        front = Front(
-            self._dialer.alarms,
-            on_request,
-            lambda client: self.tasks.spawn(on_request(client)),
-            partial(self._on_socks, always_ask),
-            self._make_room,
-        )
-        self._fronts.append(front)
+        loop = asyncio.get_running_loop()
+        front = self._new_front(partial(self._on_plain, always_ask), partial(self._on_socks, always_ask))
         host, port = listener.getsockname()[:2]
         self._dialer.own[port] = host
         copies = 0 if isinstance(loop, asyncio.BaseEventLoop) else ACCEPTS - 1
@@ -83,7 +83,7 @@ class Proxy:
     def tick(self) -> None:
         self.queue.tick()
         self.standby.expire(time.monotonic())
-        self.idle.expire()
+        self._idle.expire()
         for front in self._fronts:
             front.expire()
 
@@ -97,7 +97,7 @@ class Proxy:
             "tunnels": len(self.tunnels),
             "queued": self.queue.waiting,
             "standbys": self.standby.count,
-            "idle_connections": len(self.idle),
+            "idle_connections": len(self._idle),
         }
 
     async def close(self, grace: float) -> None:
@@ -122,25 +122,40 @@ class Proxy:
         for front in self._fronts:
             front.close(busy_too=True)
         await self.tasks.cancel()
-        self.idle.expire(life=0)
+        self._idle.expire(life=0)
+
+    def _new_front(
+        self, start: Callable[[Client], Awaitable[None]], on_socks: Callable[[Link], None]
+    ) -> Front:
+        serve = partial(self._serve, start)
+        front = Front(
+            self._dialer.alarms,
+            serve,
+            lambda client: self.tasks.spawn(serve(client)),
+            on_socks,
+            lambda decrypted: self._engine.sessions.forget(decrypted.own_session.name),
+            self._make_room,
+        )
+        self._fronts.append(front)
+        return front
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, CloseTunnels):
             self.tunnels.close_matching(event)
         elif isinstance(event, Throttled):
-            self.idle.expire(life=0)
+            self._idle.expire(life=0)
             asyncio.get_running_loop().call_soon(self.standby.expire, time.monotonic())
 
     def _make_room(self) -> bool:
         """False if one more client could leave a job without the descriptor for its upstream."""
-        clients = sum(map(len, self._fronts)) + len(self._socks_handshakes)
+        clients = sum(map(len, self._fronts)) + len(self._handshakes)
         used = clients + len(self._fetching) + 2 * len(self.tunnels) + self.standby.count
         room = self._descriptors - RESERVE - self._descriptors // 16 - used
-        if room < len(self.idle):
-            self.idle.expire(life=0)
-        if room <= 0 and self._socks_handshakes:
-            oldest = next(iter(self._socks_handshakes))
-            del self._socks_handshakes[oldest]
+        if room < len(self._idle):
+            self._idle.expire(life=0)
+        if room <= 0 and self._handshakes:
+            oldest = next(iter(self._handshakes))
+            del self._handshakes[oldest]
             oldest.transport.abort()
             return True
         return room > 0
@@ -156,23 +171,9 @@ class Proxy:
         if error or self.reports_all:
             self._on_finish(job)
 
-    async def _on_request(self, always_ask: bool, client: Client) -> Client:
-        message = client.message
+    async def _serve(self, start: Callable[[Client], Awaitable[None]], client: Client) -> Client:
         try:
-            if message.path[0] in "/*":
-                client.keep_alive = False
-                client.write(replies.help_page(message.headers.get("Host", "HOST:PORT")))
-                return client
-            login = message.headers.get("Proxy-Authorization")
-            options = self._authorise(always_ask, basic_credentials(login) if login else None)
-            if message.method == "CONNECT":
-                job = self._engine.new_job("CONNECT", *target_of(message.path), options)
-                await self.tunnels.serve(job, client.detach(), HTTP)
-            else:
-                target, request = forwarded(message)
-                repeatable = message.method in REPEATABLE and client.content.at_eof() and not message.chunked
-                job = self._engine.new_job(message.method, *target, options, repeatable)
-                await self._fetch(job, client, request)
+            await start(client)
             if client.connection.writing_paused and client.keep_alive:  # It pipelines without reading.
                 await client.drain(self._engine.env.rules.budget.idle)
         except Refused as refused:
@@ -184,19 +185,52 @@ class Proxy:
             client.cut()
         return client
 
+    def _on_plain(self, always_ask: bool, client: Client) -> Awaitable[None]:
+        message = client.message
+        if message.path[0] in "/*":
+            return _help(client)
+        login = message.headers.get("Proxy-Authorization")
+        options = self._authorise(always_ask, basic_credentials(login) if login else None)
+        if message.method == "CONNECT":
+            job = self._engine.new_job("CONNECT", *target_of(message.path), options)
+            return self.tunnels.serve(job, client.detach(), HTTP)
+        (host, port), request = forwarded(message)
+        return self._fetch(self._engine.new_job(message.method, host, port, options), client, request)
+
+    def _on_decrypted(self, client: Client) -> Awaitable[None]:
+        """It goes to the target of its connection's CONNECT, with the options that that had."""
+        engine, message, decrypted = self._engine, client.message, client.connection.decrypted
+        assert decrypted
+        named, request = forwarded_inside(decrypted, message)
+        host, port = decrypted.target
+        site = engine.sites.among(host, decrypted.server_name, named)
+        job = engine.new_job(message.method, host, port, decrypted.options, site)
+        decrypted.is_private = request.private = request.private or decrypted.is_private
+        if not (job.options.session or job.options.lease):
+            if site.rule.rotate == "connection" or request.private:
+                job.login = decrypted.own_session
+            elif site.rule.rotate == "auto":
+                job.login = engine.logins.find(job, message.headers.get("Authorization"), client.cookies)
+        return self._fetch(job, client, request)
+
     async def _fetch(self, job: Job, client: Client, request: Request) -> None:
-        if not job.repeatable and client.content.is_eof() and not client.message.chunked:
-            request.body = client.content.read_nowait()
-        fetch, error, upgraded = Fetch(self._dialer, self.idle, job, client, request), None, False
+        engine, content, message = self._engine, client.content, client.message
+        job.url, job.server_name = hash(request.url), request.server_name
+        job.repeatable = message.method in REPEATABLE and content.at_eof() and not message.chunked
+        if not job.repeatable and content.is_eof() and not message.chunked:
+            request.body = content.read_nowait()
+        fetch, error, upgraded = Fetch(self._services, job, client, request), None, False
         self._fetching[job] = client
         try:
             await self.queue.admit(job, client.connection)
-            attempt, exchange = await Attempts(self._engine, job, fetch.attempt, self.queue).run()
+            exchange = await fetch.run()
             if self._draining:
                 client.keep_alive = False
-            error = await fetch.deliver(exchange)
+            if client.connection.decrypted and engine.logins.may_change(job):
+                engine.logins.note(job, exchange.attempt, client.cookies, exchange.head.values(b"set-cookie"))
+            error = await deliver(engine, fetch, exchange)
             if job.status == 101:
-                self.tunnels.relay(job, attempt, client.detach(), exchange.link)
+                self.tunnels.relay(job, exchange.attempt, client.detach(), exchange.link)
                 upgraded = True
         except Refused as refused:
             job.status, error = refused.status, str(refused)
@@ -206,7 +240,8 @@ class Proxy:
                 client.write(replies.job_error(job, refused, keep_alive=client.keep_alive))
         finally:
             del self._fetching[job]
-            fetch.close()
+            if fetch.upload:
+                fetch.upload.cancel()
             if not upgraded:
                 self._finish(job, error)
 
@@ -216,7 +251,7 @@ class Proxy:
     async def _serve_socks(self, link: Link, authorise: Callable[[Credentials | None], Options]) -> None:
         until = time.monotonic() + HEAD_TIME
         link.wait_until(lambda: until)
-        self._socks_handshakes[link] = None
+        self._handshakes[link] = None
         try:
             target, options = await socks.negotiate(link, authorise)
         except socks.Declined as declined:
@@ -225,7 +260,11 @@ class Proxy:
         except OSError, EOFError:
             return link.abort()
         finally:
-            self._socks_handshakes.pop(link, None)
-        link.drop_alarm()
+            self._handshakes.pop(link, None)
         job = self._engine.new_job("CONNECT", *target, options)
         return await self.tunnels.serve(job, link, SOCKS)
+
+
+async def _help(client: Client) -> None:
+    client.keep_alive = False
+    client.write(replies.help_page(client.message.headers.get("Host", "HOST:PORT")))

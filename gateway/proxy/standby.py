@@ -1,4 +1,8 @@
-"""Tunnels to busy targets, opened ahead of demand."""
+"""Tunnels to busy targets, opened ahead of demand.
+
+A client's tunnel may start from one through any upstream. A decrypted request needs one only through an
+endpoint that gives each connection another exit, and there our own TLS handshake is done ahead too.
+"""
 
 import time
 from collections import OrderedDict, deque
@@ -9,7 +13,8 @@ from typing import NamedTuple
 from gateway.policy.model.attempt import EARLIEST_HEDGE, Attempt
 from gateway.policy.model.failures import Failed, Refused, Stage
 from gateway.policy.model.job import Job
-from gateway.proxy.demand import Demand
+from gateway.policy.model.upstream import Upstream
+from gateway.proxy.demand import MIN_RATE, MIN_SECURED_RATE, Demand
 from gateway.tasks import Tasks
 from gateway.upstream.alarms import never
 from gateway.upstream.dialer import Dialer
@@ -26,7 +31,8 @@ class _Tunnel(NamedTuple):
 
 @dataclass(slots=True)
 class _Target:
-    demand: Demand = field(default_factory=Demand)
+    demand: Demand
+    through: Upstream | None  # It is set for decrypted requests.
     ready: deque[_Tunnel] = field(default_factory=deque)
     opening: list[Attempt] = field(default_factory=list)
 
@@ -42,30 +48,36 @@ class StandbyTunnels:
         return bool(target and target.ready and self._engine.standby.suits(job))
 
     def take(self, job: Job) -> tuple[Attempt, Link] | None:
-        target, now = self._targets[_key(job)], time.monotonic()
-        while target.ready:
-            tunnel = target.ready.popleft()
-            if self._is_usable(tunnel, now):
-                self.count -= 1
-                self._engine.standby.adopt(job, tunnel.attempt, now)
-                self._refill(target, job, now)
-                return tunnel.attempt, tunnel.link
-            self._drop(tunnel)
-        return None
+        if not (tunnel := self._take(self._targets[_key(job)], job)):
+            return None
+        self._engine.standby.adopt(job, tunnel.attempt, time.monotonic())
+        return tunnel.attempt, tunnel.link
 
-    def note_demand(self, job: Job) -> None:
-        """The job's target has just answered a ClientHello."""
+    def take_secured(self, job: Job, attempt: Attempt) -> Link | None:
+        """For an attempt that has no idle connection, and that can do with any exit of its upstream."""
+        upstream = attempt.upstream
+        if not upstream.changes_exit or (attempt.exit and "session" in upstream.placeholders):
+            return None
+        target = self.note_demand(job, upstream)
+        if not (tunnel := target and self._take(target, job)):
+            return None
+        self._engine.standby.note_used()
+        self._engine.dropped(tunnel.job, tunnel.attempt)  # The job's own attempt holds its place now.
+        return tunnel.link
+
+    def note_demand(self, job: Job, through: Upstream | None = None) -> _Target | None:
         if not self._engine.standby.suits(job):
-            return
-        key, now = _key(job), time.monotonic()
+            return None
+        key, now = _key(job, through), time.monotonic()
         if target := self._targets.get(key):
             self._targets.move_to_end(key)
         else:
-            target = self._targets[key] = _Target()
+            target = self._targets[key] = _Target(Demand(MIN_SECURED_RATE if through else MIN_RATE), through)
             if len(self._targets) > MAX_TARGETS:
                 self._clear(self._targets.popitem(last=False)[1])
         target.demand.arrive(now)
         self._refill(target, job, now)
+        return target
 
     def expire(self, now: float) -> None:
         for target in self._targets.values() if self.count else ():
@@ -81,6 +93,17 @@ class StandbyTunnels:
         while self._targets:
             self._clear(self._targets.popitem()[1])
 
+    def _take(self, target: _Target, job: Job) -> _Tunnel | None:
+        now = time.monotonic()
+        while target.ready:
+            tunnel = target.ready.popleft()
+            if self._is_usable(tunnel, now):
+                self.count -= 1
+                self._refill(target, job, now)
+                return tunnel
+            self._drop(tunnel)
+        return None
+
     def _refill(self, target: _Target, like: Job, now: float) -> None:
         wanted = target.demand.wanted(self._opening_time(like))
         if wanted <= len(target.ready):
@@ -89,8 +112,12 @@ class StandbyTunnels:
         coming = [attempt for attempt in target.opening if attempt.began > late]
         room = min(2 * wanted - len(target.opening), self._limit - self.count)
         for _ in range(min(wanted - len(target.ready) - len(coming), room)):
-            job = self._engine.new_job(like.method, like.host, like.port)
-            if not (attempt := self._engine.standby.pick(job, like.filter)):
+            job, policy = (
+                self._engine.new_job("CONNECT", like.host, like.port, site=like.site),
+                self._engine.standby,
+            )
+            job.filter, job.server_name = like.filter, like.server_name
+            if not (attempt := policy.begin(job, target.through) if target.through else policy.pick(job)):
                 return
             self.count += 1
             target.opening.append(attempt)
@@ -98,7 +125,10 @@ class StandbyTunnels:
 
     async def _open(self, target: _Target, job: Job, attempt: Attempt) -> None:
         try:
-            link = await self._dialer.tunnel(job, attempt)
+            if job.server_name:
+                link = await self._dialer.secured_tunnel(job, attempt, job.server_name)
+            else:
+                link = await self._dialer.tunnel(job, attempt)
         except Failed as failed:
             self.count -= 1
             self._engine.failed(job, attempt, failed.failure)
@@ -108,7 +138,7 @@ class StandbyTunnels:
             self._engine.dropped(job, attempt)
         else:
             link.wait_until(never)
-            if self._targets.get(_key(job)) is target and attempt.took < self._too_slow(job):
+            if self._targets.get(_key(job, target.through)) is target and attempt.took < self._too_slow(job):
                 target.ready.append(_Tunnel(job, attempt, link))
             else:
                 self._drop(_Tunnel(job, attempt, link))
@@ -116,7 +146,8 @@ class StandbyTunnels:
             target.opening.remove(attempt)
 
     def _opening_time(self, job: Job) -> float:
-        return self._engine.scores.median(job.site, Stage.HANDSHAKE).value
+        stages = (Stage.HANDSHAKE, Stage.TUNNEL) if job.server_name else (Stage.HANDSHAKE,)
+        return sum(self._engine.scores.median(job.site, stage).value for stage in stages)
 
     def _too_slow(self, job: Job) -> float:
         """An opening that takes this long may never finish, and if it does, will be slow to use too."""
@@ -136,5 +167,5 @@ class StandbyTunnels:
         self._engine.dropped(tunnel.job, tunnel.attempt)
 
 
-def _key(job: Job) -> Hashable:
-    return job.host, job.port, job.filter
+def _key(job: Job, through: Upstream | None = None) -> Hashable:
+    return job.host, job.port, job.filter, job.server_name, through

@@ -9,22 +9,25 @@ from gateway.policy.model.failures import Refused
 from gateway.policy.model.job import Job
 from gateway.policy.model.upstream import Upstream
 from gateway.proxy.front import reply_and_close
-from gateway.proxy.opening import Opening, Services
+from gateway.proxy.interception import Interceptor
+from gateway.proxy.opening import Opening
 from gateway.proxy.relay import Relay
+from gateway.proxy.services import Services
 from gateway.upstream.link import Link
 
 
 class Replies(NamedTuple):
     """How a client is told whether it has its tunnel."""
 
-    accepted: Callable[[Job, Attempt], bytes]
+    accepted: Callable[[Job], bytes]
     refused: Callable[[Job, Refused], bytes]
 
 
 class Tunnels:
-    def __init__(self, services: Services, finish: Callable[[Job, str | None], None]) -> None:
-        self._finish = finish
-        self._services = services
+    def __init__(
+        self, services: Services, interceptor: Interceptor, finish: Callable[[Job, str | None], None]
+    ) -> None:
+        self._services, self._interceptor, self._finish = services, interceptor, finish
         self._clients: dict[Job, Link] = {}
         self._unanswered: dict[Job, Replies] = {}
 
@@ -32,16 +35,32 @@ class Tunnels:
         return len(self._clients)
 
     async def serve(self, job: Job, client: Link, replies: Replies) -> None:
-        """Returns once the relay has the tunnel."""
+        """Returns once the relay or the interceptor has the connection."""
+        if not job.site.rule.intercept:
+            self._unanswered[job] = replies
+        else:
+            client.write(replies.accepted(job))
+            await self._interceptor.wait_for_hello(client)
+            if self._interceptor.take(job, client):
+                return
+            if client.eof and not client.buffer:
+                client.close()
+                return
         opening = Opening(self._services, job, client)
-        self._clients[job], self._unanswered[job] = client, replies
+        self._clients[job] = client
         try:
             await self._services.queue.admit(job, client)
             await opening.open()
             job.status = 200
-            self._unanswered.pop(job, None)
-            client.write(replies.accepted(job, opening.attempt))
-            await opening.confirm()
+            if self._unanswered.pop(job, None):
+                client.write(replies.accepted(job))
+            first = await opening.first_bytes()
+            # The hello may have come late, or may name a site where the CONNECT gave only an address.
+            if self._interceptor.take(job, client):
+                opening.abandon()
+                self._ended(job, None)
+                return
+            await opening.confirm(first)
         except BaseException as error:
             opening.abandon()
             self._refuse(job, error)

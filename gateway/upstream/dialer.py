@@ -19,6 +19,7 @@ from gateway.upstream.alarms import Alarms
 from gateway.upstream.connect_only import ConnectOnly
 from gateway.upstream.diagnosis import NETWORK_ERRORS, diagnose
 from gateway.upstream.heads import BadReply
+from gateway.upstream.idle import IdleLinks
 from gateway.upstream.link import Link
 from gateway.upstream.protocols import protocol_of
 
@@ -36,6 +37,7 @@ class Dialer:
         self.own: dict[int, str] = {}  # This maps each port that the gateway listens on to its host.
         self.admin_port: int | None = None
         self._target_ca: str | None = None
+        self.idle = IdleLinks()
         self.connect_only = ConnectOnly()
         self.logins_tried: WeakSet[Account] = WeakSet()  # These have had a 407 checked with a tunnel.
 
@@ -54,6 +56,8 @@ class Dialer:
 
     async def connect(self, job: Job, attempt: Attempt) -> Link:
         """A connection to the upstream itself. Raises `Failed`."""
+        if attempt.upstream.vendor.idle and (full := self.engine.limits.in_the_way_of(attempt.upstream)):
+            self.idle.close_oldest(lambda upstream: full in (upstream.load, upstream.vendor))
         due = self.engine.timeouts.due
         spec, link = attempt.upstream.spec, Link(self.alarms, partial(due, job, attempt))
         try:
@@ -92,6 +96,13 @@ class Dialer:
                 raise Failed(diagnose(job, attempt, error)) from None
             raise
         self.engine.opened(job, attempt)
+        return link
+
+    async def secured_tunnel(self, job: Job, attempt: Attempt, server_name: str) -> Link:
+        """A tunnel with our own TLS to the target, whose certificate is always verified. Raises `Failed`."""
+        link = await self.tunnel(job, attempt)
+        await self.secure(job, attempt, link, server_name, self.tls_through(attempt.upstream.spec))
+        self.engine.secured(job, attempt)
         return link
 
     async def try_tunnel(self, job: Job, like: Attempt) -> Failure | None:

@@ -1,4 +1,4 @@
-"""One plain HTTP request and its response, through one upstream."""
+"""One HTTP request and its response, through one upstream."""
 
 import time
 from collections.abc import Callable, Hashable
@@ -13,7 +13,6 @@ from gateway.upstream.dialer import Dialer
 from gateway.upstream.echo import Echoed, EchoFilter
 from gateway.upstream.handshakes import MAX_INTERIM, proxy_authorization
 from gateway.upstream.heads import BadReply, Head, read_head
-from gateway.upstream.idle import IdleLinks
 from gateway.upstream.link import Link
 from gateway.upstream.protocols import protocol_of
 from gateway.upstream.vendors import may_be_relayed
@@ -25,7 +24,7 @@ class Request:
     url: str  # An HTTP upstream gets this absolute form, as the client wrote it.
     path: str  # A target gets this origin form through a tunnel.
     fields: bytes  # These are the end-to-end header lines, each with its CRLF.
-    tls: bool = False
+    server_name: str | None = None  # It is set if the target is reached over TLS.
     upgrade: str | None = None
     private: bool = False  # It authenticates the connection (NTLM), so nobody else may use that.
     body: bytes = b""  # This is sent with the head. The caller writes the rest to the link.
@@ -35,33 +34,37 @@ class Exchange:
     __slots__ = (
         "_dialer",
         "_echo",
-        "_idle",
         "_may_forward",
         "_may_resend",
         "_route",
         "_tunnelled",
+        "_was_idle",
         "attempt",
         "body",
+        "content",
         "head",
+        "is_open",
         "job",
         "link",
+        "moved_at",
         "request",
+        "size",
     )
 
     link: Link
     head: Head
     body: Body
 
-    def __init__(
-        self, dialer: Dialer, idle: IdleLinks | None, job: Job, attempt: Attempt, request: Request
-    ) -> None:
-        self._dialer, self._idle = dialer, idle
-        self.job, self.attempt, self.request = job, attempt, request
+    def __init__(self, dialer: Dialer, job: Job, attempt: Attempt, request: Request) -> None:
+        self._dialer, self.job, self.attempt, self.request = dialer, job, attempt, request
         self._echo: EchoFilter | None = None
+        self.is_open = self._was_idle = False
+        self.content = b""  # The caller keeps the start of the body here, until it sends that on.
+        self.size, self.moved_at = 0, 0.0  # of the body so far
         upstream = attempt.upstream
         # TRACE would have an HTTP upstream echo our credentials, and most of them strip `Upgrade`.
         self._may_forward = (
-            protocol_of(upstream.spec).forwards and not request.tls and request.method != "TRACE"
+            not request.server_name and protocol_of(upstream.spec).forwards and request.method != "TRACE"
         )
         self._may_resend = job.repeatable
         self._choose_route(
@@ -72,67 +75,96 @@ class Exchange:
 
     def _choose_route(self, tunnelled: bool) -> None:
         """`_route` is the key for idle connections. It is None if the connection must not be reused."""
-        job, attempt, request = self.job, self.attempt, self.request
+        job, attempt, request, upstream = self.job, self.attempt, self.request, self.attempt.upstream
         self._tunnelled = tunnelled
         self._route: Hashable = None
-        # A rotating endpoint picks its exit per connection, and an idle connection counts against a limit.
-        upstream = attempt.upstream
-        fresh_exit = (upstream.may_rotate or upstream.placeholders) and not attempt.exit
-        if fresh_exit or upstream.is_limited or request.private or request.upgrade:
+        # An endpoint picks its exit for each connection, and a site can tell one TLS connection from another.
+        changes_exit = upstream.changes_exit
+        owner = (
+            (attempt.exit, job.options) if attempt.exit and (changes_exit or request.server_name) else None
+        )
+        if request.upgrade or not job.id or (not owner and (changes_exit or request.private)):
             return
         if job.port != self._dialer.admin_port:  # Only new connections pass the admin-port guard.
-            target = (job.host, job.port, request.tls) if tunnelled else None
-            self._route = attempt.upstream, attempt.credentials, upstream.may_rotate and attempt.exit, target
+            target = (job.host, job.port, request.server_name) if tunnelled else None
+            self._route = upstream, attempt.credentials, owner, target
 
     @property
     def may_quote_password(self) -> bool:
         """Whether the body is held back until it has been searched for our credentials."""
         return self._echo is not None and self._echo.holds_body
 
+    @property
+    def is_event_stream(self) -> bool:
+        return self.head.noted.get("content-type", "").lower().startswith("text/event-stream")
+
+    @property
+    def is_upstreams_own_error(self) -> bool:
+        own = self.attempt.upstream.trust.own_error
+        if own is None or own.status != self.head.status or self.request.server_name:
+            return False
+        return own.status < 500 or own.size == self.body.length
+
     def due(self) -> float:
         return self._dialer.engine.timeouts.due(self.job, self.attempt)
 
-    def send_on_idle(self) -> bool:
-        """Use an idle connection if there is one. It may be stale, so the request must be repeatable."""
-        link = self._idle.take(self._route) if self._idle is not None and self.job.repeatable else None
-        if link:
-            link.wait_until(self.due)
-            self._send(link)
-        return link is not None
+    def take_idle(self) -> None:
+        """An idle connection may turn out to be closed, and a request that cannot be sent again then fails.
 
-    async def send(self) -> None:
+        Such a request takes one only where that saves a TLS handshake, and where the risk is very small.
+        """
+        request, idle, link = self.request, self._dialer.idle, None
+        if self.job.repeatable:
+            link = idle.take(self._route)
+        elif request.server_name:
+            is_its_identity = request.private or self.attempt.upstream.may_rotate
+            link = idle.take(self._route) if is_its_identity else idle.take_safest(self._route)
+        if link:
+            self.use(link)
+
+    def use(self, link: Link) -> None:
+        """Take a connection that has been open for a while."""
+        self.link, self.is_open, self._was_idle = link, True, True
+        link.wait_until(self.due)
+
+    async def open(self) -> None:
+        """Make a new connection. Raises `Failed`."""
         job, attempt, dialer = self.job, self.attempt, self._dialer
+        self._was_idle = False
         attempt.enter(Stage.CONNECT, time.monotonic())
         if not self._tunnelled:
-            return self._send(await dialer.connect(job, attempt))
+            self.link = await dialer.connect(job, attempt)
+        elif self.request.server_name:
+            self.link = await dialer.secured_tunnel(job, attempt, self.request.server_name)
+        else:
+            await self._open_tunnel()
+        self.is_open = True
+
+    async def _open_tunnel(self) -> None:
         self._may_resend = False
         try:
-            link = await dialer.tunnel(job, attempt)
+            self.link = await self._dialer.tunnel(self.job, self.attempt)
         except Failed as failed:
-            dialer.connect_only.tunnelled(attempt.upstream.id, None)
+            self._dialer.connect_only.tunnelled(self.attempt.upstream.id, None)
             refused = failed.failure.kind is Kind.TUNNEL_REFUSED and (failed.failure.status or 500) <= 501
             if not (refused and self._may_forward):
                 raise
             self._choose_route(tunnelled=False)  # Many allow CONNECT only to port 443.
-            return await self.send()
-        if self.request.tls:
-            await dialer.secure(job, attempt, link, job.host, dialer.tls_through(attempt.upstream.spec))
-        return self._send(link)
+            await self.open()
 
-    def _send(self, link: Link) -> None:
-        request, attempt = self.request, self.attempt
-        if not self.job.repeatable and self.job.is_abandoned(time.monotonic()):
-            link.abort()
+    def send(self) -> None:
+        request, attempt, now = self.request, self.attempt, time.monotonic()
+        if not self.job.repeatable and self.job.is_abandoned(now):
+            self.close()
             raise ConnectionResetError("the client has gone")
         if self._tunnelled:
             line, login = f"{request.method} {request.path} HTTP/1.1\r\n", ""
         else:
             line, login = f"{request.method} {request.url} HTTP/1.1\r\n", proxy_authorization(attempt)
-        self.link, attempt.sent = link, True
-        attempt.enter(Stage.RESPONSE, time.monotonic())
-        link.write(b"".join((line.encode(), request.fields, login.encode(), b"\r\n", request.body)))
+        self._dialer.engine.limits.sent(self.job, attempt, now)
+        self.link.write(b"".join((line.encode(), request.fields, login.encode(), b"\r\n", request.body)))
 
-    async def receive(self, interim: Callable[[Head], None] | None = None, *, reused: bool = False) -> None:
+    async def receive(self, interim: Callable[[Head], None] | None = None) -> None:
         """Read up to the final head. Raises `Failed`, with the link closed, unless it is the target's."""
         job, attempt, link, is_echo = self.job, self.attempt, self.link, False
         echo = self._echo = (
@@ -152,6 +184,8 @@ class Exchange:
             if head.status == 101 and not self.request.upgrade:
                 raise BadReply("101 to a request that asked for no upgrade")
             self.body = body_of(head, self.request.method)
+            if self.request.server_name:
+                return None
             if self._tunnelled:
                 return self._dialer.connect_only.tunnelled(attempt.upstream.id, head.status)
             if echo:
@@ -161,12 +195,13 @@ class Exchange:
             is_echo = True
             failure = refusal(attempt, self.head, to_connect=False) or self._echoed()
         except NETWORK_ERRORS as error:
-            if reused and isinstance(error, EOFError | ConnectionError):
-                link.abort()
-                await self.send()  # It was closed while idle, which is no fault and costs no attempt.
-                return await self.receive(interim)
             link.abort()
-            raise Failed(await self._attributed(diagnose(job, attempt, error))) from None
+            if not self._was_idle or not isinstance(error, EOFError | ConnectionError):
+                raise Failed(await self._attributed(diagnose(job, attempt, error))) from None
+            if job.repeatable:  # It was closed while idle, which is no fault and costs no attempt.
+                return await self._resend(interim)
+            detail = "a kept connection closed without a reply"
+            raise Failed(Failure(Kind.STALE_CONNECTION, Stage.RESPONSE, detail)) from None
         except BaseException:
             link.abort()
             raise
@@ -201,7 +236,11 @@ class Exchange:
     async def _resend_in_tunnel(self, interim: Callable[[Head], None] | None) -> None:
         """Whatever comes through a tunnel is the target's."""
         self._choose_route(tunnelled=True)
-        await self.send()
+        await self._resend(interim)
+
+    async def _resend(self, interim: Callable[[Head], None] | None) -> None:
+        await self.open()
+        self.send()
         await self.receive(interim)
 
     def _echoed(self) -> Failure:
@@ -251,12 +290,14 @@ class Exchange:
             raise  # The caller set the timeout, so only it knows which failure this is.
         except NETWORK_ERRORS as error:
             raise Failed(diagnose(self.job, self.attempt, error)) from None
+        self.moved_at = time.monotonic()
         return self._decode(data)
 
     def _decode(self, data: bytes) -> bytes:
         body, echo = self.body, self._echo
         try:
             content = body.feed(data)
+            self.size += len(content)
             if echo and body.trailers:
                 echo.check(body.trailers)
             return echo.feed(content, last=body.done) if echo else content
@@ -266,16 +307,14 @@ class Exchange:
             raise Failed(self._echoed()) from None
 
     def close(self, *, reusable: bool = True) -> None:
-        body = self.body
-        if (
-            reusable
-            and self._route
-            and self._idle is not None
-            and self.head.keep_alive
-            and body.done
-            and not body.surplus
-        ):
-            self._idle.put(self._route, self.link)
+        """The connection is kept if it is between two requests, and if another job could ask for it."""
+        if not self.is_open:
+            return
+        self.is_open, job, attempt = False, self.job, self.attempt
+        is_clean = not attempt.sent or (self.head.keep_alive and self.body.done and not self.body.surplus)
+        is_wanted = not attempt.exit or job.session or job.lease or job.login
+        if reusable and self._route and is_clean and is_wanted and attempt.upstream.may_keep_idle:
+            self._dialer.idle.put(self._route, attempt.upstream, self.link, was_reused=self._was_idle)
         else:
             self.link.abort()
 

@@ -21,7 +21,8 @@ _NEEDS_REPAIR = re.compile(rb"\n[^:\s]*+[ \t]")
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "proxy-authentication-info", "upgrade"}
 _OURS = {"rotagate-request", "rotagate-upstream"}
 _FRAMING = {"content-length", "transfer-encoding"}
-_READ = {"retry-after", "content-type", *SIGN_HEADERS, *(w.header for w in WORDINGS + STANDARD if w.header)}
+_VENDORS = {wording.header for wording in WORDINGS + STANDARD if wording.header}
+_READ = {"retry-after", "content-type", "content-encoding", *SIGN_HEADERS, *_VENDORS}
 _NOTED = {name.encode(): name for name in _HOP_BY_HOP | _OURS | _FRAMING | _READ}
 _DROPPED = _HOP_BY_HOP | _OURS
 
@@ -36,6 +37,9 @@ class Head:
     lines: list[bytes]  # The status line comes first, then the end-to-end headers.
     noted: dict[str, str]  # These are the headers that we act on, by lower-case name.
     keep_alive: bool
+
+    def values(self, name: bytes) -> list[str]:
+        return [line.partition(b":")[2].decode("latin-1") for line in self.lines if _name_of(line) == name]
 
     def drop(self, *names: str) -> None:
         unwanted = {name.encode() for name in names}

@@ -1,57 +1,88 @@
-"""Connections to upstreams that are kept for the next plain request."""
+"""Connections that are kept for the next request: to an upstream, or through one to a target."""
 
 import time
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
+from gateway.policy.model.upstream import Upstream
 from gateway.upstream.alarms import never
 from gateway.upstream.link import Link
 
 LIFE = 15.0
 PER_ROUTE = 64
+CLOSES_AT_ONCE = 0.05  # A server that closes after each response, and does not say so, has by now.
+SHORTEST_KEEP_ALIVE = 1.0
+
+
+class _Idle(NamedTuple):
+    route: Hashable
+    upstream: Upstream
+    since: float
+    was_reused: bool
 
 
 class IdleLinks:
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self) -> None:
+        self.limit = 0
         self._by_route: dict[Hashable, list[Link]] = {}  # Each list has its oldest link first.
-        self._oldest_first: OrderedDict[Link, tuple[Hashable, float]] = OrderedDict()
+        self._oldest_first: OrderedDict[Link, _Idle] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._oldest_first)
 
     def take(self, route: Hashable) -> Link | None:
-        links = self._by_route.get(route)
-        while links:
-            link = links.pop()
-            del self._oldest_first[link]
-            if not links:
-                del self._by_route[route]
+        """The newest. Its peer may be closing it just now, so it is for a request that can be sent again."""
+        while links := self._by_route.get(route):
+            link = self._remove(links[-1])
             if not link.eof and not link.buffer:
                 return link
             link.abort()
         return None
 
-    def put(self, route: Hashable, link: Link) -> None:
+    def take_safest(self, route: Hashable) -> Link | None:
+        """One that its peer is not about to close: it is fresh, or a far older one is still open."""
+        links = [link for link in self._by_route.get(route, ()) if not link.eof and not link.buffer]
+        now = time.monotonic()
+        for link in reversed(links):
+            _, _, since, was_reused = self._oldest_first[link]
+            is_outlived = self._oldest_first[links[0]].since < since - SHORTEST_KEEP_ALIVE
+            if (is_outlived or now < since + SHORTEST_KEEP_ALIVE) and (
+                was_reused or now > since + CLOSES_AT_ONCE
+            ):
+                return self._remove(link)
+        return None
+
+    def put(self, route: Hashable, upstream: Upstream, link: Link, *, was_reused: bool) -> None:
         links = self._by_route.setdefault(route, [])
-        if len(links) >= PER_ROUTE:
-            link.close()
-            return
         link.wait_until(never)
         links.append(link)
-        self._oldest_first[link] = route, time.monotonic()
-        if len(self._oldest_first) > self._limit:
-            self._close(next(iter(self._oldest_first)))
+        self._oldest_first[link] = _Idle(route, upstream, time.monotonic(), was_reused)
+        upstream.load.idle += 1
+        upstream.vendor.idle += 1
+        if len(links) > PER_ROUTE:
+            self._remove(links[0]).close()
+        elif len(self._oldest_first) > self.limit:
+            self._remove(next(iter(self._oldest_first))).close()
+
+    def close_oldest(self, is_wanted: Callable[[Upstream], bool]) -> None:
+        for link, idle in self._oldest_first.items():
+            if is_wanted(idle.upstream):
+                return self._remove(link).abort()
+        return None
 
     def expire(self, life: float = LIFE) -> None:
         since = time.monotonic() - life
-        for link, (_, at) in list(self._oldest_first.items()):
-            if at <= since or link.eof or link.buffer:
-                self._close(link)
+        for link, idle in list(self._oldest_first.items()):
+            if idle.since <= since or link.eof or link.buffer:
+                self._remove(link).close()
 
-    def _close(self, link: Link) -> None:
-        route, _ = self._oldest_first.pop(link)
-        self._by_route[route].remove(link)
-        if not self._by_route[route]:
+    def _remove(self, link: Link) -> Link:
+        route, upstream, _, _ = self._oldest_first.pop(link)
+        links = self._by_route[route]
+        links.remove(link)
+        if not links:
             del self._by_route[route]
-        link.close()
+        upstream.load.idle -= 1
+        upstream.vendor.idle -= 1
+        return link

@@ -46,7 +46,8 @@ class Bench:
         self.engine.tick()
 
     def job(self, host="site.test", user="", method="GET"):
-        job = self.engine.new_job(method, host, 80, parse_options(user), repeatable=method != "POST")
+        job = self.engine.new_job(method, host, 80, parse_options(user))
+        job.repeatable = method != "POST"
         self.engine.admit(job)
         return job
 

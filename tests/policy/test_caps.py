@@ -8,7 +8,6 @@ from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.breaker import State
 from gateway.policy.model.events import Notice, Throttled
 from gateway.policy.model.failures import Kind
-from gateway.policy.model.options import EVERYTHING
 from gateway.policy.model.spec import Spec
 from tests.policy.bench import Bench, specs
 
@@ -46,11 +45,11 @@ def test_the_cap_is_raised_ever_faster_while_it_is_reached_and_then_forgotten():
 def test_with_few_connections_a_throttle_is_about_the_rate_but_still_stops_standbys():
     bench, requests, vendor = busy(3)
     job = bench.engine.new_job("CONNECT", "site.test", 443)
-    standby = bench.engine.standby.pick(job, EVERYTHING)
+    standby = bench.engine.standby.pick(job)
     refused = next(request for request in requests if request.upstream is not standby.upstream)
     assert (refused.fail(Kind.PROXY_THROTTLED).upstream.health.state, vendor.cap) == (State.COOLING, inf)
     assert not bench.engine.standby.is_fresh(job, standby, bench.now)
-    assert bench.engine.standby.pick(bench.engine.new_job("CONNECT", "site.test", 443), EVERYTHING) is None
+    assert bench.engine.standby.pick(bench.engine.new_job("CONNECT", "site.test", 443)) is None
 
 
 def test_an_endpoint_that_always_refuses_does_not_drag_the_cap_down():

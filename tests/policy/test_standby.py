@@ -10,7 +10,8 @@ from tests.policy.bench import Bench, specs
 
 def pick(bench, filter=EVERYTHING):
     job = bench.engine.new_job("CONNECT", "site.test", 443)
-    return job, bench.engine.standby.pick(job, filter)
+    job.filter = filter
+    return job, bench.engine.standby.pick(job)
 
 
 def test_which_jobs_may_take_one():

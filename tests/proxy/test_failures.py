@@ -7,7 +7,7 @@ import pytest
 
 from gateway.demo.fleet import Mode
 from gateway.policy.model.upstream import Standing
-from gateway.proxy import plain
+from gateway.proxy import fetch
 from tests.kit import OK, free_port, server_tls, until
 
 QUICK = {"connect": "300ms", "response": "300ms", "stall": "300ms"}
@@ -193,7 +193,7 @@ async def test_a_get_is_sent_again_only_after_the_first_attempt_is_closed(world)
     [([CUT], "body_cut"), ([CUT, 5], "slow_body"), ([CUT, *[0.1, b"x"] * 90], "slow_body")],
 )
 async def test_a_small_body_that_fails_is_fetched_again_unseen(world, monkeypatch, pieces, failure):
-    monkeypatch.setattr(plain, "BUFFER_TIME", 0.6)
+    monkeypatch.setattr(fetch, "BUFFER_TIME", 0.6)
     bad, good, site = await world.replying(*pieces), await world.upstream(), await world.site()
     gateway = await world.gateway([bad, good], strategy="round_robin", budget=QUICK)
     assert await gateway.exit_for(site.url()) == good.exit

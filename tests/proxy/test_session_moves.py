@@ -79,10 +79,11 @@ async def test_a_strict_session_is_not_failed_by_anothers_block(world):
     exit = await gateway.exit_for(site.url(), user="session-a,strict")
 
     async def refuse_others(request):
-        return web.Response(status=429) if (request.remote, request.path) == (exit, "/other") else None
+        challenge = web.Response(status=403, headers={"cf-mitigated": "challenge"})
+        return challenge if (request.remote, request.path) == (exit, "/other") else None
 
     async def is_blocked():
-        return (await gateway.get(site.url("/other"))).status == 429
+        return (await gateway.get(site.url("/other"))).status == 403
 
     site.handler = refuse_others
     await until(is_blocked)

@@ -57,7 +57,7 @@ class Reports:
         self, site: Site, upstream: Upstream, retry_after: float | None, began: float, session: Session | None
     ) -> Outcome:
         failure = Failure(Kind.TARGET_BLOCKED, Stage.TUNNEL, REPORTED, retry_after=retry_after)
-        self.stats.count(failure)
+        self.stats.count(site, failure)
         self.attribution.blocked(site, upstream, failure, began)
         on_pair = CloseTunnels(
             session="", site=site.name, upstreams=frozenset(self.pool.sharing_exit(upstream))

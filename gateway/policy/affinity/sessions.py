@@ -4,15 +4,17 @@ from collections import ChainMap, Counter, OrderedDict
 from collections.abc import Iterator
 from heapq import merge
 
+from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import CloseTunnels, SessionChanged
-from gateway.policy.model.failures import Refused, printable
+from gateway.policy.model.failures import Failure, Refused, printable
 from gateway.policy.model.job import Job
 from gateway.policy.model.session import MAX_SESSIONS, SAVE_EVERY, SESSION_LIFE, Failover, Pin, Session
 from gateway.policy.pool.upstreams import Pool
 
 MAX_STRICT = 100_000
 MAX_REACHED, MAX_AVOIDED, MAX_NOTED_SITES = 8, 32, 64  # for one session
+CHALLENGE_MEMORY = 300.0
 LATE_REPORTS = 2.0  # For this long after a move, other requests may still be reporting the old block.
 
 
@@ -39,6 +41,11 @@ class Sessions:
 
     def join(self, job: Job, name: str) -> Session:
         session, site, strict = self._use(name, job.began), job.site.name, job.options.strict
+        if job.login and session.is_stored:
+            session.is_stored, session.claimed = False, True
+            if job.login.pin.upstream:
+                self.move(session, job.login.pin)
+                session.first_site = site
         pinned = self._pool.upstreams.get(session.pin.upstream or "")
         # A missing upstream may be in a list that has not been read yet.
         may_return = session.first_site and self._pool.awaited and not strict
@@ -47,6 +54,7 @@ class Sessions:
             side = f"{name},{job.filter.pool or ''},{job.filter.country or ''}"
             _note_side(session, site, side)
             session = self._use(side, job.began)
+            session.is_stored = not job.login
         if session.visited is not None:
             session.visited = session.visited | {site} if len(session.visited) < MAX_NOTED_SITES else None
         if strict and session.name not in self._lasting and len(self._lasting) >= MAX_STRICT:
@@ -64,7 +72,7 @@ class Sessions:
 
     def move(self, session: Session, pin: Pin, *, settled: bool = False) -> None:
         self._set_pin(session, pin, session.version + 1)
-        session.claimed, session.first_site = False, session.first_site if settled else None
+        session.claimed, session.first_site = not session.is_stored, session.first_site if settled else None
         self._save(session)
 
     def reached(self, session: Session, site: str, *, through_pin: bool) -> None:
@@ -78,6 +86,24 @@ class Sessions:
 
     def clear_failover(self, session: Session) -> None:
         session.failover = Failover()
+
+    def is_first_challenge(
+        self, job: Job, session: Session, attempt: Attempt, block: Failure, now: float
+    ) -> bool:
+        """A browser may pass a challenge, so it is a block only once it has come again."""
+        if not job.server_name or block.status == 429 or block.status in job.site.rule.block_statuses:
+            return False
+        if session.challenge is None or now > session.challenge[1] + CHALLENGE_MEMORY:
+            session.challenge = job.url, now
+        return attempt.began < session.challenge[1]
+
+    def passed_challenge(self, job: Job, session: Session) -> None:
+        if session.challenge and session.challenge[0] == job.url:
+            session.challenge = None
+
+    def forget(self, name: str) -> None:
+        if session := self._expiring.pop(name, None):
+            self._count(session, -1)
 
     def note_block(self, session: Session, site: str) -> None:
         session.blocked_on = (site, *session.blocked_on)[:MAX_REACHED]
@@ -147,7 +173,7 @@ class Sessions:
     def _save(self, session: Session) -> None:
         if self.by_name.get(session.name) is session:
             self._file(session)
-            if session.version:
+            if session.version and session.is_stored:
                 session.saved_at = session.used_at
                 self._env.emit(SessionChanged(session.name))
 

@@ -28,11 +28,14 @@ class Waiting:
             if pinned and pinned.vendor.active >= pinned.vendor.cap and not site.rule.is_paced
             else pinned
         )
-        if job.tried or (job.session and job.session.failover.strikes):
+        if job.attempts or (job.session and job.session.failover.strikes):
             return resource, job
+        if pinned and site.pace.gap:  # An endpoint is paced for each session, and a tunnel not at all.
+            return resource, (site, job.session or job.lease, not job.url)
         return resource, (
             job.filter,
-            site if site.rule.is_paced or site.name in self.blocks.by_site else None,
+            not job.url,
+            site if site.rule.is_paced or site.pace.gap or site.name in self.blocks.by_site else None,
         )
 
     def is_in_the_way(self, waiting: Job, idle: Job, upstream: Upstream) -> bool:

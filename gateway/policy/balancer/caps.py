@@ -26,7 +26,10 @@ class Caps:
         self._throttled: set[Vendor] = set()
 
     def accepted(self, attempt: Attempt) -> None:
-        attempt.upstream.vendor.refused_by = ()
+        vendor = attempt.upstream.vendor
+        vendor.refused_by = ()
+        if attempt.beside > vendor.most_accepted:
+            vendor.most_accepted = attempt.beside
 
     def explain(self, job: Job, attempt: Attempt, failure: Failure, now: float) -> Failure:
         """A failure that shows the cap is returned as one that costs nobody, and that is tried again."""
@@ -36,7 +39,7 @@ class Caps:
             return failure
         # An endpoint that refuses again while it has nothing open has a fault of its own.
         is_faulty = upstream.id in vendor.refused_by and upstream.load.active == 1
-        is_repeated, others = len(vendor.refused_by) > 1, vendor.active - 1
+        is_repeated, others = len(vendor.refused_by) > 1, vendor.active + vendor.idle - 1
         vendor.refused_by = (upstream.id, *vendor.refused_by[:7])
         shows_cap = not is_faulty and others >= (FEWEST if is_throttle else FEWEST_UNMARKED)
         if not is_throttle and not (shows_cap and is_repeated):

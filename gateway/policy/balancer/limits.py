@@ -2,13 +2,14 @@
 
 from math import inf
 
+from gateway.policy.balancer.pacing import Pacing
 from gateway.policy.health.accounts import Accounts
 from gateway.policy.health.blocks import Blocks
 from gateway.policy.model.attempt import Attempt, Role
 from gateway.policy.model.breaker import Breaker, State
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.estimates import TokenBucket
-from gateway.policy.model.failures import Blame, Kind
+from gateway.policy.model.failures import Blame, Kind, Stage
 from gateway.policy.model.job import Job, Wait
 from gateway.policy.model.upstream import Load, Standing, Upstream
 
@@ -16,9 +17,9 @@ RECHECK = 1.0  # A job that waits for a connection to close looks again this oft
 
 
 class Limits:
-    def __init__(self, env: Environment, blocks: Blocks, accounts: Accounts) -> None:
-        self._env, self._blocks, self._accounts = env, blocks, accounts
-        self._paces: dict[tuple[str, str], Load] = {}  # by site and upstream id
+    def __init__(self, env: Environment, blocks: Blocks, accounts: Accounts, pacing: Pacing) -> None:
+        self._env, self._blocks, self._accounts, self._pacing = env, blocks, accounts, pacing
+        self._on_site: dict[tuple[str, str], Load] = {}  # by site and upstream id
         self.attempts = 0
         self.exploration = TokenBucket(burst=10, per_job=0.01, per_second=0.5)  # Only failures use it up.
         self.exploration_failed_at = -inf
@@ -37,8 +38,14 @@ class Limits:
         free_at = self._free_at(upstream.load, limit, now) if limit else now
         if upstream.vendor.active >= upstream.vendor.cap:
             free_at = now + RECHECK
-        if self._paces and job.site.rule.is_paced and (pace := self._paces.get((job.site.name, upstream.id))):
-            free_at = max(free_at, self._free_at(pace, job.site.rule.max_connections, now))
+        if (
+            self._on_site
+            and job.site.rule.is_paced
+            and (load := self._on_site.get((job.site.name, upstream.id)))
+        ):
+            free_at = max(free_at, self._free_at(load, job.site.rule.max_connections, now))
+        if job.site.pace.gap and job.url:
+            free_at = max(free_at, self._pacing.free_at(job, upstream))
         if upstream.account and upstream.account.logins:
             free_at = max(free_at, self._accounts.free_at(upstream.account, now))
         if free_at > now:
@@ -47,10 +54,17 @@ class Limits:
 
     def is_full(self, job: Job, upstream: Upstream) -> bool:
         """Whether closing a connection to the job's site through the upstream would make room."""
-        pace = self._paces.get((job.site.name, upstream.id), Load())
-        limits = (upstream.load, upstream.spec.max_connections), (pace, job.site.rule.max_connections)
+        on_site = self._on_site.get((job.site.name, upstream.id), Load())
+        limits = (upstream.load, upstream.spec.max_connections), (on_site, job.site.rule.max_connections)
         is_at_limit = any(limit and load.active >= self._env.share_of(limit) for load, limit in limits)
         return is_at_limit or upstream.vendor.active >= upstream.vendor.cap
+
+    def in_the_way_of(self, upstream: Upstream) -> Load | None:
+        """The limit that one more connection through the upstream would break, unless an idle one closes."""
+        load, vendor, limit = upstream.load, upstream.vendor, upstream.spec.max_connections
+        if limit and load.active + load.idle > self._env.share_of(limit):
+            return load
+        return vendor if vendor.active + vendor.idle > vendor.cap else None
 
     def _free_at(self, load: Load, limit: int | None, now: float) -> float:
         is_full = limit and load.active >= self._env.share_of(limit)
@@ -58,6 +72,8 @@ class Limits:
 
     def begin(self, job: Job, upstream: Upstream, role: Role = Role.ORDINARY, exit: str = "") -> Attempt:
         env, site, account, now = self._env, job.site, upstream.account, self._env.clock()
+        if job.server_name and upstream.changes_exit and job.may_log_in:
+            exit = env.new_exit()
         attempt = Attempt(upstream, now, now, role, exit, (upstream.load, upstream.vendor))
         job.add(attempt)
         self.attempts += 1
@@ -65,9 +81,11 @@ class Limits:
         upstream.vendor.active += 1
         upstream.load.picked, upstream.tried_at = self.attempts, now
         if site.rule.is_paced:
-            pace = self._paces.setdefault((site.name, upstream.id), Load())
-            pace.active, pace.next_at = pace.active + 1, now + site.rule.min_interval * env.gateways
-            attempt.loads += (pace,)
+            load = self._on_site.setdefault((site.name, upstream.id), Load())
+            load.active, load.next_at = load.active + 1, now + site.rule.min_interval * env.gateways
+            attempt.loads += (load,)
+        if job.url:
+            self._pacing.began(job, attempt, now)
         if role is Role.EXPLORATION:
             self.exploration.add(-1)
         if upstream.standing is not Standing.READY:
@@ -80,6 +98,7 @@ class Limits:
             if account.paused and account.next_up is upstream:
                 _probe(account, attempt)
             self._accounts.began(account, upstream, now)
+            attempt.beside = upstream.vendor.active
             attempt.credentials = upstream.spec.username or "", upstream.spec.password or ""
         if upstream.placeholders:
             attempt.credentials = upstream.spec.credentials(exit or None, job.filter.country, env.new_exit())
@@ -95,6 +114,15 @@ class Limits:
             if self.has_room(job, upstream, now)
             else Wait(job.busy_until)
         )
+
+    def sent(self, job: Job, attempt: Attempt, now: float) -> None:
+        """A request is on its way. Gaps run from here, since it may have had to wait for its connection."""
+        attempt.stage, attempt.sent = Stage.RESPONSE, True
+        attempt.stage_began = attempt.sent_at = now
+        if attempt.paced:
+            self._pacing.sent(attempt.paced, now)
+        if job.site.rule.min_interval and (load := self._on_site.get((job.site.name, attempt.upstream.id))):
+            load.next_at = now + job.site.rule.min_interval * self._env.gateways
 
     def set_late(self, attempt: Attempt, late: bool) -> None:
         if attempt.loads and attempt.late != late:
@@ -120,7 +148,9 @@ class Limits:
         attempt.probes = ()
 
     def expire(self, now: float) -> None:
-        self._paces = {key: pace for key, pace in self._paces.items() if pace.active or pace.next_at > now}
+        self._on_site = {
+            key: load for key, load in self._on_site.items() if load.active or load.next_at > now
+        }
 
 
 def _probe(breaker: Breaker, attempt: Attempt) -> None:

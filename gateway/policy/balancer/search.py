@@ -65,6 +65,8 @@ class Search:
                 for u in self.cooldowns.throttled(now)
             ):
                 return Wait(now + POLL)  # Being asked to slow down is no reason to pay more.
+        if job.waits_for_pause and (until := self.blocks.first_requested_end(job.site.name)) < job.deadline:
+            return Wait(max(until, now + POLL))
         upstream = self.once_more(job, now) or self._least_blocked(job, view, now)
         if upstream := upstream or self._likeliest_cooling(job, view, now):
             return upstream, Role.ORDINARY
@@ -76,10 +78,14 @@ class Search:
         """Whether giving up on the present attempt could lead to another, short of the last resort."""
         if not job.has_attempts_left or job.lease or (job.session and job.session.first_site):
             return False
-        return any(
+        return job.waits_for_pause or any(
             (upstream not in job.tried or upstream.may_rotate) and not self.blocks.holding(job, upstream)
             for upstream in self.indexes.view_for(job).in_service()
         )
+
+    def may_retry(self, job: Job) -> bool:
+        """Whether an answer that is not the page may be given up for another attempt."""
+        return job.repeatable and not job.slow_fetches and self.has_alternative(job)
 
     def once_more(self, job: Job, now: float) -> Upstream | None:
         """A tried upstream that may do better next time. Many people have a single vendor endpoint."""
@@ -179,7 +185,7 @@ def _may_do_better(attempt: Attempt) -> bool:
         return failure.blame in (Blame.UNCLEAR, Blame.BODY, Blame.BLOCK)
     if failure.kind is Kind.TUNNEL_REFUSED and failure.status:
         return failure.status >= 500
-    return attempt.upstream.is_lone and failure.blame in (Blame.UNCLEAR, Blame.BODY)
+    return attempt.upstream.is_lone and failure.blame in (Blame.UNCLEAR, Blame.BODY, Blame.BLOCK)
 
 
 def _wait_for_probe(job: Job, breaker: Breaker, now: float) -> None:

@@ -6,11 +6,11 @@ from gateway.policy.balancer.search import Search
 from gateway.policy.balancer.strategies import Strategies
 from gateway.policy.model.attempt import Attempt, Role
 from gateway.policy.model.job import Job
-from gateway.policy.model.options import Filter
-from gateway.policy.model.upstream import Standing
+from gateway.policy.model.upstream import Standing, Upstream
 from gateway.policy.pool.upstreams import Pool
 
 LIFE = 3.0  # This is under the time that servers give a client to say hello.
+RAMP = 3
 
 
 @dataclass(slots=True)
@@ -25,24 +25,33 @@ class Standby:
         return (
             self.search.env.rules.standby
             and not (job.session or job.lease or job.site.rule.is_paced or self.search.network.outage)
-            and len(self.pool.upstreams) > 1
+            and (len(self.pool.upstreams) > 1 or job.server_name is not None)
         )
 
-    def pick(self, job: Job, filter: Filter) -> Attempt | None:
+    def pick(self, job: Job) -> Attempt | None:
         """For a job of the gateway's own, through the upstream whose turn it is."""
-        job.filter = filter
         for tier in self.search.indexes.view_for(job).tiers[:1]:
             ring = tier.ready
             if upstream := self.strategies.choose_ready(job, ring, job.began):
-                limit = upstream.spec.max_connections
-                crowded = limit and 2 * (upstream.load.active + 1) > self.search.env.share_of(limit)
-                costly = upstream.spec.rotating or upstream.placeholders or upstream.meter.priced
-                is_ahead = self.strategies.less_busy(job, tier, upstream, job.began)
-                if upstream.score.proven and not (crowded or costly or is_ahead or upstream.vendor.is_wary):
-                    self.opened += 1
-                    return self.search.limits.begin(job, upstream, Role.STANDBY)
+                is_skipped = upstream.spec.rotating or upstream.placeholders
+                if not (is_skipped or self.strategies.less_busy(job, tier, upstream, job.began)) and (
+                    attempt := self.begin(job, upstream)
+                ):
+                    return attempt
                 ring.cursor -= 1  # Its turn is left to a client's job.
         return None
+
+    def begin(self, job: Job, upstream: Upstream) -> Attempt | None:
+        """None if a tunnel that nobody may use would cost money, or keep out one that a client needs."""
+        limit, vendor = upstream.spec.max_connections, upstream.vendor
+        crowded = limit and 2 * (upstream.load.active + 1) > self.search.env.share_of(limit)
+        # An account may have a cap that it does not state, so its standbys grow a few at a time.
+        is_too_soon = upstream.account and vendor.active >= vendor.most_accepted + RAMP
+        is_well = upstream.score.proven and upstream.standing is Standing.READY and not vendor.is_wary
+        if crowded or is_too_soon or upstream.meter.priced or not is_well:
+            return None
+        self.opened += 1
+        return self.search.limits.begin(job, upstream, Role.STANDBY)
 
     def is_fresh(self, job: Job, attempt: Attempt, now: float) -> bool:
         upstream = attempt.upstream
@@ -52,4 +61,7 @@ class Standby:
     def adopt(self, job: Job, attempt: Attempt, now: float) -> None:
         attempt.began = now
         job.add(attempt)
+        self.note_used()
+
+    def note_used(self) -> None:
         self.used += 1

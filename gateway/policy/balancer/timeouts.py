@@ -36,7 +36,7 @@ class Timeouts:
     def _may_leave_pin(self, job: Job, session: Session, attempt: Attempt) -> bool:
         """A pin that has failed twice gets less time, so that even an impatient client sees another tried."""
         is_first = attempt is job.attempts[0] and (attempt.upstream.id, attempt.exit) == session.pin
-        can_retry = job.may_repeat_after(attempt) and attempt.stage is not Stage.BODY and not session.strict
+        can_retry = job.may_repeat and attempt.stage is not Stage.BODY and not session.strict
         return is_first and can_retry and session.failover.site == job.site.name
 
     def _of_stage(self, job: Job, attempt: Attempt) -> float:
@@ -49,6 +49,8 @@ class Timeouts:
             return began + budget.stall if stage is Stage.BODY else attempt.began + budget.connect
         if attempt.sent:
             return began + budget.response
+        if job.server_name:  # This is our own TLS handshake, which costs nothing to try elsewhere.
+            return began + min(budget.connect, budget.response)
         if job.session:  # It gets no hedge, so this leaves time for a retry and a move.
             return began + min(budget.deadline / 3, budget.response)
         # Once overtaken or abandoned, it waits only to be judged.
@@ -72,7 +74,7 @@ class Timeouts:
             return inf
         has_other = not job.lease and (len(self.pool.upstreams) > 1 or attempt.upstream.spec.rotating)
         site_may_be_slow = len(job.site.failing) > 1  # Then no half would be enough.
-        if site_may_be_slow or not (has_other and job.has_attempts_left and job.may_repeat_after(attempt)):
+        if site_may_be_slow or not (has_other and job.has_attempts_left and job.may_repeat):
             return inf
         began, median = attempt.began, job.site.medians.get(Stage.HANDSHAKE)
         if stage in (Stage.RESPONSE, Stage.TUNNEL):

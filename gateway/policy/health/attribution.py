@@ -63,7 +63,6 @@ class Attribution:
 
     def blocked(self, site: Site, upstream: Upstream, failure: Failure, began: float) -> None:
         """The site has blocked this exit, and so every upstream that is known to share it."""
-        site.blocks += 1
         if not upstream.spec.rotating:
             for id in self.pool.sharing_exit(upstream):
                 self.blocks.add(site.name, id, failure, began)
@@ -113,9 +112,7 @@ class Attribution:
     def answered(self, job: Job, attempt: Attempt, now: float) -> None:
         upstream, site, error = attempt.upstream, job.site, attempt.failure
         self.worked(attempt, now, proof=error is None)
-        if error and error.blame is Blame.BLOCK:
-            self.blocked(site, upstream, error, attempt.began)
-        elif self.blocks.by_site:
+        if self.blocks.by_site and not (error and error.blame is Blame.BLOCK):
             self.blocks.lift(job, attempt)
         # Broken proxies send errors of their own, so an error is a witness only from one that works.
         if error is None or (upstream.score.proven and (error.status or 0) < 500):

@@ -69,6 +69,11 @@ class Blocks(Breakers[Block]):
         elif block.probe is attempt:  # A tunnel hides blocks, so the level is kept for the next report.
             self.set(block, block.health._replace(state=State.ELIGIBLE, since=attempt.began, until=None))
 
+    def forgive(self, site: str, upstream_id: str) -> None:
+        """The site's refusal was not about this upstream."""
+        if (block := self.get(site, upstream_id)) and block.health.reason == Kind.TARGET_BLOCKED:
+            self.set(block, HEALTHY)
+
     def lift_rejections(self, upstream: Upstream) -> None:
         for block in [on_site[upstream.id] for on_site in self.by_site.values() if upstream.id in on_site]:
             if block.health.reason in REJECTED:

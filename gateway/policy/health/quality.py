@@ -85,8 +85,10 @@ class Quality:
         if signs.faults and job.session:  # It may be alone on its site, with no peer to be compared with.
             weight = max(weight, SUSPECT / 2)
         trust.suspicion = min(SUSPECT, trust.suspicion + weight) if weight else _lessen(trust.suspicion)
-        if trust.suspicion == SUSPECT or self._questions.is_owed(upstream):
-            page = result if isinstance(result, Page) else None
+        page = result if isinstance(result, Page) else None
+        # Where we open TLS, the requests themselves show the certificate.
+        is_verified = job.server_name or (job.site.rule.intercept and not page)
+        if not is_verified and (trust.suspicion == SUSPECT or self._questions.is_owed(upstream)):
             question = Question(job.site.name, job.host, job.port, page, job.session is not None)
             self._questions.suspect(upstream, question, now)
 

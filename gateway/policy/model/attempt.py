@@ -6,6 +6,7 @@ from typing import Protocol
 
 from gateway.policy.model.breaker import Breaker
 from gateway.policy.model.failures import Failure, Stage
+from gateway.policy.model.pace import Exit
 from gateway.policy.model.spec import Credentials
 from gateway.policy.model.upstream import Load, Upstream
 
@@ -33,11 +34,14 @@ class Attempt:
     role: Role = Role.ORDINARY
     exit: str = ""  # These digits fill `{session}`, and so choose a rotating upstream's exit.
     loads: tuple[Load, ...] = ()  # the limits that it counts against, until its connection is let go
+    beside: int = 0  # the connections that its vendor had when it began, its own among them
     credentials: Credentials | None = None
     stage: Stage = Stage.CONNECT
     hedge: bool = False
     late: bool = False  # A hedge has overtaken it, or its page is overdue.
     sent: bool = False  # Bytes that may have had an effect have left.
+    paced: Exit | None = None  # It is None for a tunnel, and where each request has another address.
+    sent_at: float = 0.0  # of a request
     probes: tuple[Breaker, ...] = ()  # the breakers that wait for its result
     failure: Failure | None = None
     elapsed: float | None = None  # None until it has a result

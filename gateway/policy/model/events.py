@@ -18,6 +18,11 @@ class BlockChanged(NamedTuple):
     health: Health
 
 
+class PaceChanged(NamedTuple):
+    site: str
+    gap: float
+
+
 class AccountChanged(NamedTuple):
     key: str
 
@@ -54,5 +59,13 @@ class Notice(NamedTuple):
 
 
 Event = (
-    Transition | BlockChanged | AccountChanged | SessionChanged | Unlisted | CloseTunnels | Throttled | Notice
+    Transition
+    | BlockChanged
+    | PaceChanged
+    | AccountChanged
+    | SessionChanged
+    | Unlisted
+    | CloseTunnels
+    | Throttled
+    | Notice
 )

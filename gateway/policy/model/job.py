@@ -9,9 +9,10 @@ from gateway.policy.model.attempt import EARLIEST_HEDGE, Attempt, Caller
 from gateway.policy.model.estimates import Median, TokenBucket
 from gateway.policy.model.failures import TIMEOUTS, Failure, Kind, Retry, Stage
 from gateway.policy.model.options import EVERYTHING, NO_OPTIONS, Filter, Options
+from gateway.policy.model.pace import Pace
 from gateway.policy.model.results import Baseline, Outcome
 from gateway.policy.model.rules import NO_RULE, Budget, SiteRule
-from gateway.policy.model.session import Lease, Session
+from gateway.policy.model.session import Lease, Login, Session
 from gateway.policy.model.upstream import Upstream
 
 
@@ -39,6 +40,7 @@ class Site:
     recovered_at: float = -inf  # the end of its last outage
     outage_ended_at: float = -inf  # As `recovered_at`, but on weaker evidence. It keeps sessions in place.
     candidate_failed_at: float = -inf  # when a session last failed here through another upstream too
+    pace: Pace = field(default_factory=Pace)
     baseline: Baseline = field(default_factory=Baseline)
     requests: int = 0
     failures: int = 0
@@ -49,7 +51,8 @@ class Site:
     @property
     def usual_wait(self) -> float:
         """For the first bytes of an answer. It is 0 until there has been one."""
-        median = self.medians.get(Stage.TUNNEL) or self.medians.get(Stage.RESPONSE)
+        of_tunnels, of_requests = self.medians.get(Stage.TUNNEL), self.medians.get(Stage.RESPONSE)
+        median = (of_requests or of_tunnels) if self.rule.intercept else (of_tunnels or of_requests)
         return median.value if median else 0.0
 
     @property
@@ -80,6 +83,11 @@ class Job:
     repeatable: bool = True
     filter: Filter = EVERYTHING
     id: str = ""  # It stays empty for a job of the gateway's own.
+    url: int = 0  # a hash of a request's URL. A tunnel has none.
+    server_name: str | None = (
+        None  # It is set if we speak TLS to the target, whose certificate must be for it.
+    )
+    login: Login | None = None
     session: Session | None = None
     lease: Lease | None = None
     client: Caller | None = None  # until the job is over
@@ -88,6 +96,7 @@ class Job:
     attempts: list[Attempt] = field(default_factory=list)
     spent: int = 0  # attempts that count against the budget
     tried: tuple[Upstream, ...] = ()
+    not_before: float = -inf  # It backs off when it is told again and again to slow down.
     busy_until: float = inf  # when an upstream that the last pick found busy may be free
     pending: tuple[Attempt, ...] = ()  # failed attempts that wait for a witness
     witness: Attempt | None = None
@@ -133,14 +142,34 @@ class Job:
         """A close looks like a half-close, so it counts only once the job has queued or is a second old."""
         return self.client is not None and self.client.eof and (self.queued or now > self.began + 1)
 
+    def is_wanted(self, now: float) -> bool:
+        """Whether it may have another attempt. A request's first failure gets one, to be its witness.
+
+        Clients often give up before the `response` timeout, so a silent upstream would never be charged.
+        """
+        needs_witness = self.method != "CONNECT" and len(self.attempts) == 1 and bool(self.pending)
+        return needs_witness or not self.is_abandoned(now)
+
     def wait_until(self, moment: float) -> None:
         self.busy_until = min(self.busy_until, moment)
 
     def stop_waiting(self) -> None:
         self.busy_until = inf
 
-    def may_repeat_after(self, attempt: Attempt) -> bool:
-        return self.repeatable or not attempt.sent
+    @property
+    def may_repeat(self) -> bool:
+        return self.repeatable or not any(attempt.sent for attempt in self.attempts)
+
+    @property
+    def waits_for_pause(self) -> bool:
+        """Whether it sits out a `Retry-After` that holds every exit, if its deadline allows that."""
+        return bool(self.url and self.site.pace.gap and self.site.rule.retry_blocked)
+
+    @property
+    def may_log_in(self) -> bool:
+        """Whether its answer may start a login, which must then be able to keep the exit."""
+        is_free = not (self.session or self.lease) and self.site.rule.rotate == "auto"
+        return self.method == "POST" and self.server_name is not None and is_free
 
     def stop_clock(self, seconds: float) -> None:
         """Time spent waiting for the client does not count against the deadline."""

@@ -24,6 +24,13 @@ class Pin(NamedTuple):
         return cls(attempt.upstream.id, attempt.exit)
 
 
+class Login(NamedTuple):
+    """A session that no client has named. A comma in its name keeps it apart from those that one could."""
+
+    name: str
+    pin: Pin = Pin()  # where it began, if that is known
+
+
 @dataclass(slots=True)
 class Failover:
     """How close a session is to moving. Each pin has its own, which only `affinity/pinning.py` writes."""
@@ -51,6 +58,8 @@ class Session:
     first_site: str | None = None  # The session is settled once a site has answered through its pin.
     reached: tuple[str, ...] = ()  # the last few sites that answered it
     strict: bool = False
+    is_stored: bool = True  # That of a `Login` is kept only in memory.
+    challenge: tuple[int, float] | None = None  # the URL and time of one that it has not passed yet
     claimed: bool = False  # The shared store has agreed to this pin.
     saved_at: float = -inf
     active: int = 0

@@ -52,7 +52,8 @@ class Load:
     """The use of an upstream, in all or on one paced site. Only `balancer/limits.py` writes it."""
 
     active: int = 0
-    late: int = 0  # of those, the attempts that are late
+    idle: int = 0  # connections that are kept for later. `upstream/idle.py` counts these.
+    late: int = 0  # the active attempts that are late
     picked: int = 0  # the gateway's count of attempts when it was last picked
     next_at: float = -inf
 
@@ -63,6 +64,7 @@ class Vendor(Load):
 
     cap: float = inf  # on connections, as learned from refusals
     is_wary: bool = False  # It has throttled lately, so no connection is kept that no client needs.
+    most_accepted: int = 0  # the most connections that it has been seen to have open at once
     refused_by: tuple[str, ...] = ()  # the upstreams that have refused since one last accepted
     refused_at: float = -inf
     raise_at: float = inf
@@ -143,12 +145,22 @@ class Upstream(Breaker):
     @property
     def may_rotate(self) -> bool:
         """Whether a new connection may leave from another address."""
-        return self.spec.rotating or self.meter.upstreams == 1
+        return self.spec.rotating or self.is_lone
+
+    @property
+    def changes_exit(self) -> bool:
+        """Whether a job with no session needs a connection of its own, to get an address of its own."""
+        return self.spec.rotating or self.meter.upstreams == 1 or bool(self.placeholders)
 
     @property
     def is_limited(self) -> bool:
         """Whether a connection that no client needs could keep out one that a client does."""
         return self.vendor.is_wary or self.spec.max_connections is not None
+
+    @property
+    def may_keep_idle(self) -> bool:
+        """Idle connections give way under a known limit. A vendor that throttles may have an unknown one."""
+        return not self.vendor.is_wary or self.vendor.cap < inf
 
     @property
     def why_withheld(self) -> str | None:

@@ -2,8 +2,9 @@
 
 from collections import OrderedDict
 
+from gateway.policy.model.failures import Refused
 from gateway.policy.model.job import Site
-from gateway.policy.model.rules import NO_RULE, Rules
+from gateway.policy.model.rules import NO_RULE, Rules, SiteRule
 from gateway.signs import site_of
 
 MAX_SITES = 10_000  # Past this, the least recently used is forgotten. A `sites:` entry never is.
@@ -14,6 +15,7 @@ class Sites:
         self._configured: dict[str, Site] = {}
         self._seen: OrderedDict[str, Site] = OrderedDict()
         self._other_sites = NO_RULE
+        self.intercepts = False  # Some site's TLS is opened.
 
     def apply(self, rules: Rules) -> None:
         known, self._configured = self._configured, {}
@@ -21,6 +23,7 @@ class Sites:
             site = self._configured[name] = known.get(name) or self._seen.pop(name, None) or Site(name)
             site.rule = rule
         self._other_sites = rules.other_sites
+        self.intercepts = any(rule.intercept for rule in (rules.other_sites, *rules.sites.values()))
         for site in self._seen.values():
             site.rule = rules.other_sites
 
@@ -33,6 +36,23 @@ class Sites:
             if len(self._seen) > MAX_SITES:
                 self._seen.popitem(last=False)
         return site
+
+    def rule_of(self, host: str) -> SiteRule:
+        site = self._configured.get(site_of(host, self._configured))
+        return site.rule if site else self._other_sites
+
+    def among(self, target: str, server_name: str, host: str) -> Site:
+        """The site of a decrypted request, which has three names. None of them can dodge a `sites:` entry."""
+        if target == server_name == host:
+            return self.of(target)
+        named = {site_of(name, self._configured) for name in (target, server_name, host)}
+        entries = named & self._configured.keys()
+        if len(entries) > 1:
+            raise Refused(
+                421, f"the connection and its request name different sites: {', '.join(sorted(entries))}"
+            )
+        is_address = ":" in target or target[-1].isdigit()
+        return self.of(entries.pop() if entries else server_name if is_address else target)
 
     def all(self) -> list[Site]:
         return [*self._configured.values(), *self._seen.values()]

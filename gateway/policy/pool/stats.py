@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections import Counter, deque
 from itertools import chain
 
-from gateway.policy.model.failures import Failure
-from gateway.policy.model.job import Job
+from gateway.policy.model.failures import Failure, Kind
+from gateway.policy.model.job import Job, Site
 from gateway.policy.model.results import Outcome
 
 RECENT = 5_000  # jobs kept for look-up
@@ -32,8 +32,10 @@ class Stats:
         self.recent.append(job)
         return f"{self._prefix}{self.jobs:x}"
 
-    def count(self, failure: Failure) -> None:
+    def count(self, site: Site, failure: Failure) -> None:
         self.failures[failure.kind] += 1
+        if failure.kind is Kind.TARGET_BLOCKED:
+            site.blocks += 1
 
     @property
     def served(self) -> int:

@@ -1,0 +1,117 @@
+"""Opening a client's TLS, so that each request inside it becomes a job of its own."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from secrets import token_hex
+from typing import cast
+
+from gateway.policy.engine import Engine
+from gateway.policy.model.events import Notice
+from gateway.policy.model.failures import Refused
+from gateway.policy.model.job import Job
+from gateway.policy.model.session import Login
+from gateway.proxy.front import HEAD_TIME, Front
+from gateway.proxy.hello import FirstBytes, classify, read_hello
+from gateway.proxy.requests import Decrypted, Target, checked_target
+from gateway.tasks import Tasks
+from gateway.upstream.link import Link
+
+SILENT_CLIENT = 0.25  # A client that has sent nothing by then may be waiting for the server to speak.
+# Mail, news, LDAP, DNS, FTP, XMPP, AMQP, IRC and MQTT clients start TLS on these, and name no protocol.
+OTHER_PROTOCOLS = frozenset({465, 563, 636, 853, 989, 990, 993, 995, 5223, 5671, 6697, 8883})
+
+
+class Interceptor:
+    def __init__(
+        self,
+        engine: Engine,
+        front: Front,
+        context_for: Callable[[str], Awaitable[ssl.SSLContext]],
+        tasks: Tasks,
+        handshakes: dict[Link, None],
+    ) -> None:
+        self._engine, self._front, self._context_for = engine, front, context_for
+        self._tasks, self._handshakes = tasks, handshakes
+        self._has_warned = False
+
+    async def wait_for_hello(self, client: Link) -> None:
+        """No upstream is used until the client's first bytes show that it needs a tunnel."""
+        until = time.monotonic() + SILENT_CLIENT
+        self._handshakes[client] = None
+        try:
+            while (
+                classify(client.buffer) is FirstBytes.PARTIAL and not client.eof and time.monotonic() < until
+            ):
+                await client.wait(client, until)
+        except BaseException:
+            client.abort()
+            raise
+        finally:
+            self._handshakes.pop(client, None)
+
+    def take(self, job: Job, client: Link) -> bool:
+        """Take the client's connection, if it starts with a ClientHello that is to be opened."""
+        if not self._engine.sites.intercepts or classify(client.buffer) is not FirstBytes.HELLO:
+            return False
+        hello, name = read_hello(client.buffer), job.host
+        with suppress(Refused):
+            name = checked_target(hello.server_name, job.port).host
+        is_http = b"http/1.1" in hello.protocols if hello.protocols else job.port not in OTHER_PROTOCOLS
+        rules = [self._engine.sites.rule_of(host) for host in (job.host, name)]
+        own_rules = [rule for rule in rules if rule is not self._engine.env.rules.other_sites]
+        if not is_http or not all(rule.intercept for rule in own_rules or rules):
+            return False
+        own_session = Login(f"connection,{token_hex(6)}")
+        decrypted = Decrypted(Target(job.host, job.port), name.lower().rstrip("."), job.options, own_session)
+        self._handshakes[client] = None
+        self._tasks.spawn(self._open(client, decrypted))
+        return True
+
+    async def _open(self, client: Link, decrypted: Decrypted) -> None:
+        until = time.monotonic() + HEAD_TIME
+        client.wait_until(lambda: until)
+        try:
+            context = await self._context_for(decrypted.server_name)
+            if client.eof:
+                return client.abort()
+            await client.in_time(_accept_tls(client, context))
+        except BaseException as error:
+            client.abort()
+            if not isinstance(error, OSError):
+                raise
+            if not isinstance(error, TimeoutError):
+                self._warn(decrypted.server_name)
+        else:
+            self._front.adopt(client, decrypted)
+        finally:
+            self._handshakes.pop(client, None)
+
+    def _warn(self, name: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._engine.env.emit(
+                Notice(
+                    f"a client rejected our certificate for {name}: have it trust the CA (`rotagate ca` says "
+                    "how), or set `intercept: false` for a site whose certificate it pins"
+                )
+            )
+
+
+async def _accept_tls(client: Link, context: ssl.SSLContext) -> None:
+    """`start_tls` takes no bytes that have been read already, so the hello is fed to its protocol."""
+    loop, transport, hello = asyncio.get_running_loop(), client.transport, client.take()
+
+    def feed() -> None:
+        if not transport.is_closing():
+            tls = cast(asyncio.BufferedProtocol, transport.get_protocol())
+            memoryview(tls.get_buffer(len(hello)))[: len(hello)] = hello
+            tls.buffer_updated(len(hello))
+
+    loop.call_soon(loop.call_soon, feed)  # That protocol is ready one turn of the loop from now.
+    secured = await loop.start_tls(transport, client, context, server_side=True)
+    if secured is None:
+        raise ConnectionResetError("the client has gone")
+    client.transport = secured

@@ -1,0 +1,123 @@
+"""A site that limits each address, and clients that ask it in a loop, on the fake clock."""
+
+import heapq
+from collections import defaultdict, deque
+from itertools import count
+from random import Random
+
+from gateway.policy.model.attempt import Attempt
+from gateway.policy.model.failures import Failure, Kind, Refused, Stage
+from gateway.policy.model.results import Page
+from gateway.policy.model.rules import SiteRule
+from tests.policy.bench import Bench, specs
+
+
+class Bucket:
+    """As nginx's `limit_req` with `nodelay`."""
+
+    def __init__(self, rate, burst=4):
+        self.rate, self.burst, self._state = rate, burst, {}
+
+    def allows(self, address, now):
+        excess, at = self._state.get(address, (0, -1e9))
+        excess = max(0, excess - self.rate * (now - at) + 1)
+        if excess <= self.burst:
+            self._state[address] = excess, now
+        return excess <= self.burst
+
+
+class Window:
+    """So many requests in each fixed window."""
+
+    def __init__(self, rate, seconds):
+        self.rate, self.seconds, self._counts = rate, seconds, defaultdict(int)
+
+    def allows(self, address, now):
+        self._counts[address, now // self.seconds] += 1
+        return self._counts[address, now // self.seconds] <= self.rate * self.seconds
+
+
+class Shop:
+    def __init__(self, limit, exits=28, clients=24, gateways=1, retry_after=None, seed=1, url=None):
+        self.limit, self.exits, self.retry_after, self.now = limit, exits, retry_after, 1000.0
+        self._random, self._events, self._order = Random(seed), [], count()
+        self._round_trips = [self._random.uniform(0.06, 0.15) for _ in range(exits)]
+        self.url = url or (lambda number: number)
+        self.refuses = lambda address, url: False
+        self.pages = self.refused = self.failed = 0
+        rule = SiteRule(retry_blocked=True)
+        self.benches = [Bench(specs(exits), seed + n, other_sites=rule) for n in range(gateways)]
+        self._queues = {bench: deque() for bench in self.benches}
+        self._wake_at = dict.fromkeys(self.benches, 0)
+        for client in range(clients):
+            self._at(client * 0.001, self._ask, self.benches[client % gateways])
+
+    def run(self, seconds):
+        """Returns the share of the allowance that was used, and the share of requests that were refused."""
+        pages, refused, until = self.pages, self.refused, self.now + seconds
+        while self._events and self._events[0][0] < until:
+            self.now, _, step, args = heapq.heappop(self._events)
+            for bench in self.benches:
+                bench.now = self.now
+            step(*args)
+        self.now, pages, refused = until, self.pages - pages, self.refused - refused
+        return pages / (seconds * self.exits * self.limit.rate), refused / max(1, pages + refused)
+
+    def _at(self, delay, step, *args):
+        heapq.heappush(self._events, (self.now + delay, next(self._order), step, args))
+
+    def _ask(self, bench):
+        job = bench.job()
+        job.url = 1 + self.url(next(self._order))
+        self._queues[bench].append(job)
+        self._serve(bench)
+
+    def _serve(self, bench):
+        queue = self._queues[bench]
+        while queue and (wait := self._offer(bench, queue[0])) is None:
+            queue.popleft()
+        for job in queue:
+            job.note_queued()
+        if queue and not self.now < self._wake_at[bench] <= self.now + wait:
+            self._wake_at[bench] = self.now + wait
+            self._at(wait, self._serve, bench)
+
+    def _retry(self, bench, job):
+        if wait := self._offer(bench, job):
+            self._at(wait, self._retry, bench, job)
+
+    def _offer(self, bench, job):
+        """How long the job must wait, or None."""
+        try:
+            picked = bench.pick(job)
+        except Refused as refused:
+            self.failed += 1
+            bench.engine.finish(job, str(refused))
+            return self._at(0.1, self._ask, bench)
+        if not isinstance(picked, Attempt):
+            return max(0, picked.until - self.now) + 0.001
+        bench.engine.limits.sent(job, picked, self.now)
+        address = picked.upstream.spec.port - 1000
+        half = self._round_trips[address] / 2
+        return self._at(
+            half * self._random.uniform(0.8, 1.2), self._arrive, bench, job, picked, address, half
+        )
+
+    def _arrive(self, bench, job, attempt, address, half):
+        allowed = not self.refuses(address, job.url - 1) and self.limit.allows(address, self.now)
+        self._at(half, self._answer, bench, job, attempt, allowed)
+
+    def _answer(self, bench, job, attempt, allowed):
+        engine, block = (
+            bench.engine,
+            Failure(Kind.TARGET_BLOCKED, Stage.RESPONSE, "429", 429, self.retry_after),
+        )
+        self.pages, self.refused = self.pages + allowed, self.refused + (not allowed)
+        if not engine.answered(job, attempt, None if allowed else block):
+            engine.failed(job, attempt, block)
+            return self._retry(bench, job)
+        self.failed += not allowed
+        engine.served(job, attempt)
+        engine.results.delivered(job, attempt, Page(200 if allowed else 429, 100, job.url, url=job.url))
+        engine.finish(job)
+        return self._ask(bench)
