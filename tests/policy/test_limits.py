@@ -25,9 +25,9 @@ def test_pacing_holds_for_each_upstream_on_its_site_alone():
     assert [bench.start().drop(0).wait for _ in range(2)] == [None, None]
     bench.wait(1)
     assert [bench.start(host=host).wait for host in ("site.test", "other.test")] == [5, None]
-    assert len(bench.engine.limits._paces) == 2
+    assert len(bench.engine.limits._on_site) == 2
     bench.wait(5)
-    assert not bench.engine.limits._paces
+    assert not bench.engine.limits._on_site
     assert bench.start().wait is None
 
 
