@@ -83,6 +83,6 @@ async def test_chaos(world, seed):
     assert not any(session.active for session in engine.sessions.by_name.values())
     assert gateway.gateway.proxy.standby.count == gateway.gateway.proxy.queue.waiting == 0
     await until(lambda: not any(block.probe for block in engine.blocks.oldest_first.values()))
-    await until(lambda: not engine.limits._paces)
+    await until(lambda: not engine.limits._on_site)
     await gateway.stop()
     await until(lambda: not any(upstream.open for upstream in upstreams))
