@@ -57,7 +57,7 @@ class Gateway:
         self.sources = sources
         self.engine = Engine(Environment(sources.settings.rules, time.monotonic, time.time, Random()))
         self._log = logs.EventLog(self.engine.env)
-        self._database = database_at(sources.settings.state)
+        self._database = database_at(sources.settings.state, guest=sources.settings.guest)
         self.store = Store(self._database, self.engine)
         self.dialer = Dialer(self.engine)
         self.certificates = Certificates()

@@ -12,6 +12,7 @@ from gateway.cli.demo import demo
 from gateway.cli.explain import explain
 from gateway.cli.manage import disable, enable, import_list
 from gateway.cli.parse import parse
+from gateway.cli.run import RunCommand, run
 from gateway.cli.serve import serve
 from gateway.cli.status import status
 from gateway.config.errors import ConfigError
@@ -23,6 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # They would show local variables, including passwords.
 )
+app.command(cls=RunCommand)(run)
 for command in (serve, ca, demo, parse, check, copy_state):
     app.command()(command)
 

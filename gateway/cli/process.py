@@ -5,9 +5,14 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+if sys.platform != "win32":
+    import resource
+
+    _INHERITED_LIMITS = resource.getrlimit(resource.RLIMIT_NOFILE)
 
 
 def run[Result](main: Coroutine[Any, Any, Result]) -> Result:
@@ -23,8 +28,6 @@ def raise_descriptor_limit() -> int:
     """Returns how many files this process may now have open."""
     if sys.platform == "win32":
         return 16_384
-    import resource
-
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in (hard, 1_048_576, 10_240):  # macOS reports "unlimited", but refuses that value.
         with suppress(ValueError, OSError):
@@ -32,6 +35,20 @@ def raise_descriptor_limit() -> int:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
                 return wanted
     return soft
+
+
+@contextmanager
+def inherited_descriptor_limit() -> Iterator[None]:
+    """A process that is started within this gets the limit that we were started with."""
+    if sys.platform == "win32":
+        yield
+        return
+    raised = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, _INHERITED_LIMITS)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, raised)
 
 
 def tune_for_traffic() -> None:
@@ -57,3 +74,12 @@ def on_signals(stop: Callable[[bool], None], reload: Callable[[], None]) -> None
         signal.signal(number, stop_once)
     if sys.platform != "win32":
         loop.add_signal_handler(signal.SIGHUP, reload)
+
+
+def exit_like(returncode: int) -> NoReturn:
+    """End as a child did. A shell leaves its loop at Ctrl-C only if its own child died of that signal."""
+    number = -returncode
+    if number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    sys.exit(128 + number if number > 0 else returncode)

@@ -20,6 +20,7 @@ from gateway.policy.model.spec import SCHEMES, Spec
 __all__ = ["DEFAULT_LISTEN", "Address", "CaFiles", "Log", "Settings", "load_ca", "load_settings"]
 
 OWN_CA_FILE = "rotagate-ca.key"
+FREE_PORT = Address("127.0.0.1", 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,7 @@ class Settings:
     target_ca: str | None = field(repr=False)  # This is PEM text.
     ca: CaFiles | Path  # A path is the file of the CA that the gateway makes for itself.
     upstreams: Sequence[Spec | ListSource] = field(repr=False)
+    guest: bool = False  # It takes free ports and shares the state, so that it can run beside other gateways.
 
     @property
     def intercepts(self) -> bool:
@@ -75,6 +77,7 @@ def load_settings(
     *,
     intercept: bool = False,
     retry_blocked: bool = False,
+    guest: bool = False,
 ) -> Settings:
     """`lists`, read with `scheme`, and `listen` take the place of the file's `upstreams` and `listen`.
 
@@ -93,13 +96,17 @@ def load_settings(
             (), "no upstreams: name a list, or set `upstreams:` (to [] if they will all be imported)"
         )
     main, session, admin = file.listeners(listen)
+    # A list that is run alone must not meet the imports of a `serve` that happens to use the default state.
+    state = _state(document, file.state, "run.db" if guest and not path else _state_name(main.port))
+    if guest:
+        main = session = admin = FREE_PORT
     settings = Settings(
         listen=main,
         session_listen=session,
         admin_listen=admin,
         password=file.password or env.get("ROTAGATE_PASSWORD") or None,
         admin_token=file.admin_token or env.get("ROTAGATE_TOKEN") or None,
-        state=_state(document, file.state, main.port),
+        state=state,
         drain=file.drain,
         log=file.log,
         rules=file.rules(intercept=intercept, retry_blocked=retry_blocked),
@@ -107,6 +114,7 @@ def load_settings(
         ca=_ca(document, file),
         upstreams=[ListSource.of_file(name, scheme) for name in lists]
         or read_upstreams(document, file.upstreams or []),
+        guest=guest,
     )
     if mistake := _port_conflict(settings) or settings.unprotected():
         key, why = mistake
@@ -125,7 +133,7 @@ def _ca(document: Document, file: SettingsFile) -> CaFiles | Path:
     """Gateways that keep their states in one folder share a CA, so that a client need trust only one."""
     if file.ca:
         return CaFiles(document.resolve(file.ca.cert), document.resolve(file.ca.key))
-    state = _state(document, file.state, DEFAULT_LISTEN.port)
+    state = _state(document, file.state, _state_name(DEFAULT_LISTEN.port))
     folder = state.parent if isinstance(state, Path) else platformdirs.user_state_path("rotagate")
     return folder / OWN_CA_FILE
 
@@ -137,11 +145,14 @@ def _target_ca(document: Document, name: str | None) -> str | None:
         raise document.error(("target_ca",), str(error)) from None
 
 
-def _state(document: Document, written: str | None, port: int) -> Path | str:
+def _state_name(port: int) -> str:
+    return "state.db" if port == DEFAULT_LISTEN.port else f"state-{port}.db"
+
+
+def _state(document: Document, written: str | None, default_name: str) -> Path | str:
     state = written or document.env.get("ROTAGATE_STATE")
     if not state:
-        name = "state.db" if port == DEFAULT_LISTEN.port else f"state-{port}.db"
-        return platformdirs.user_state_path("rotagate") / name
+        return platformdirs.user_state_path("rotagate") / default_name
     if state.startswith(POSTGRES_PREFIXES):
         return state
     if "://" in state:

@@ -79,11 +79,12 @@ class Sources:
         return await self._upstreams()
 
     async def save(self) -> None:
-        """Update the copies on disk. Only the gateway that owns the state may call this."""
+        """Update the copies on disk. Only the gateway that owns the state deletes any."""
         self._fetched = False
         if not self._copies:
             return
-        await asyncio.to_thread(self._copies.keep_only, [source.origin for source in self._urls()])
+        if not self.settings.guest:
+            await asyncio.to_thread(self._copies.keep_only, [source.origin for source in self._urls()])
         for source in self._urls():
             if (listing := source.listing) and not source.saved:
                 saved = await asyncio.to_thread(self._copies.save, source.origin, listing)

@@ -111,6 +111,7 @@ class Transaction(ABC):
 class Database(ABC):
     name: str  # Messages show this, so it holds no secret.
     shared: bool
+    may_hold_other_tables = False
     skip_locked: str  # This clause ends a SELECT that claims a row.
     list_tables: str
 
@@ -200,7 +201,7 @@ class Database(ABC):
 
     async def _format(self, tx: Transaction) -> tuple[int, str]:
         tables = {name for (name,) in await tx.run(self.list_tables)}
-        if not tables or (self.shared and "rotagate" not in tables):
+        if not tables or (self.may_hold_other_tables and "rotagate" not in tables):
             return 0, secrets.token_hex(16)
         if "rotagate" not in tables or not (rows := await tx.run("SELECT version, salt FROM rotagate")):
             raise StateError(f"{self.name} is some other program's database: choose another `state`")

@@ -36,7 +36,7 @@ _BAD_URL = "`state` is not a valid postgresql:// URL: check its form, and percen
 
 
 class PostgreSQL(Database):
-    shared = True
+    shared = may_hold_other_tables = True
     skip_locked = "FOR UPDATE SKIP LOCKED"
     list_tables = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
 

@@ -1,4 +1,7 @@
-"""State in a SQLite file, which one process owns."""
+"""State in a SQLite file. One gateway at a time owns it, and any number of guests may use it besides.
+
+A guest shares the file as gateways share PostgreSQL. The owner reads only the guests' spending.
+"""
 
 import sqlite3
 import time
@@ -14,16 +17,17 @@ from gateway.store.database import Database, Row, StateError, Transaction
 MIN_VERSION = (3, 35)  # This is the first version with RETURNING.
 CLOCK_JUMP = 5.0
 MIN_PAGE_SIZE = 512
+LOCK_WAIT, GUEST_LOCK_WAIT = 1.0, 10.0  # Many guests may start or end together, and each must write then.
 _CORRUPT_ADVICE = "It has not been changed: restore it from a copy, or move it away to start afresh"
 
 
 class SQLite(Database):
-    shared = False
-    skip_locked = ""  # There is only one writer.
+    skip_locked = ""  # Only one transaction writes at a time.
     list_tables = "SELECT name FROM sqlite_master WHERE type = 'table'"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, guest: bool = False) -> None:
         super().__init__()
+        self.shared = guest
         self.name, self._path = str(path), path.resolve()
         self._wal, self._shm = Path(f"{self._path}-wal"), Path(f"{self._path}-shm")
         self._file_lock = FileLock(f"{self._path}.lock", timeout=0, mode=0o600)
@@ -40,7 +44,8 @@ class SQLite(Database):
             )
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._file_lock.acquire()
+            if not self.shared:
+                self._file_lock.acquire()
             if not self._path.exists():
                 self._path.touch(mode=0o600)
             # Closing a writable connection would merge a crash's WAL into a file that we may then refuse.
@@ -69,13 +74,17 @@ class SQLite(Database):
         jump = time.time() - time.monotonic() - self._epoch
         if abs(jump) < CLOCK_JUMP:
             return False
+        if not self.shared:  # Otherwise each guest would move the times again.
+            await self._move_times(jump)
+        self._epoch += jump
+        return True
+
+    async def _move_times(self, jump: float) -> None:
         async with self.transaction() as tx:
             for table in ("facts", "pins", "leases"):
                 await tx.run(f"UPDATE {table} SET expires = expires + ?", jump)
             if jump < 0:  # The history must stay in order.
                 await tx.run("UPDATE transitions SET at = at + ?", jump)
-        self._epoch += jump
-        return True
 
     async def close(self) -> None:
         await super().close()
@@ -119,7 +128,8 @@ class SQLite(Database):
     async def _connected(self) -> aiosqlite.Connection:
         if self._connection is None:
             uri = f"{self._path.as_uri()}?mode={'ro' if self._read_only else 'rw'}"
-            self._connection = await aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=1)
+            timeout = GUEST_LOCK_WAIT if self.shared else LOCK_WAIT
+            self._connection = await aiosqlite.connect(uri, uri=True, isolation_level=None, timeout=timeout)
             # Otherwise a deleted import's password would stay in the file.
             await self._connection.execute_fetchall("PRAGMA secure_delete = ON")
         return self._connection

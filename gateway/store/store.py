@@ -31,9 +31,9 @@ CLAIM_TIMEOUT = 5.0
 log = logging.getLogger("rotagate.state")
 
 
-def database_at(location: Path | str) -> Database:
+def database_at(location: Path | str, *, guest: bool = False) -> Database:
     if isinstance(location, Path):
-        return SQLite(location)
+        return SQLite(location, guest=guest)
     try:
         from gateway.store.postgres import PostgreSQL
     except ImportError:
@@ -181,13 +181,13 @@ class Store:
         if counters_due := number % COUNTERS_EVERY == 0:
             self._journal.note_counters()
         await self._flush()
-        if self._env.shared:
-            async with self._database.transaction(write=False) as tx:
+        async with self._database.transaction(write=False) as tx:
+            if self._env.shared:
                 await self._read(tx)
-                if counters_due or any(meter.priced for meter in self._engine.spending.meters.values()):
-                    await self._journal.read_usage(tx)
-            if number % PRESENCE_EVERY == 0:
-                await self._presence.renew()
+            if counters_due or any(meter.priced for meter in self._engine.spending.meters.values()):
+                await self._journal.read_usage(tx)
+        if self._env.shared and number % PRESENCE_EVERY == 0:
+            await self._presence.renew()
         if self.is_leader and number % PRUNE_EVERY == 0:
             await prune(self._database, self._engine)
 

@@ -1,0 +1,1 @@
+"""Running a command with a gateway around it, for `rotagate run`."""
