@@ -41,6 +41,11 @@ class Running:
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._family())
 
+    def peak_bytes(self) -> int:
+        """The most that has been resident, by the kernel's own record."""
+        statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in self._family())
+        return sum(1024 * int(size) for status in statuses for size in re.findall(r"VmHWM:\s+(\d+)", status))
+
     def api(self, path: str, body: bytes | None = None) -> Any:
         return json.loads(_fetch(f"http://127.0.0.1:{self.port + 2}/api/v1{path}", body))
 
@@ -55,12 +60,14 @@ def take_load_core() -> None:
 
 
 @contextmanager
-def running(setup: Setup, upstreams: Sequence[str], env: dict[str, str] | None = None) -> Iterator[Running]:
+def running(
+    setup: Setup, upstreams: Sequence[str], env: dict[str, str] | None = None, core: int = PROXY_CORE
+) -> Iterator[Running]:
     with TemporaryDirectory() as name:
         folder, port = Path(name), _free_ports()
         folder.chmod(0o777)  # Squid gives up root
         with (folder / "log").open("wb") as log:
-            command = ["taskset", "-c", str(PROXY_CORE), *setup(folder, port, upstreams)]
+            command = ["taskset", "-c", str(core), *setup(folder, port, upstreams)]
             child = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
         proxy = Running(port, psutil.Process(child.pid), folder)
         try:
@@ -90,15 +97,18 @@ def add_contender_options(parser: argparse.ArgumentParser, peers: Iterable[str])
     )
 
 
-def contenders(options: argparse.Namespace, peers: dict[str, Setup]) -> dict[str, Setup]:
-    baseline = {"Baseline": partial(rotagate, checkout=options.baseline)} if options.baseline else {}
-    return {"Rotagate": rotagate, **baseline, **{name: peers[name] for name in options.peers}}
+def contenders(options: argparse.Namespace, peers: dict[str, Setup], settings: str = "") -> dict[str, Setup]:
+    ours = partial(rotagate, settings=settings)
+    baseline = {"Baseline": partial(ours, checkout=options.baseline)} if options.baseline else {}
+    return {"Rotagate": ours, **baseline, **{name: peers[name] for name in options.peers}}
 
 
-def rotagate(folder: Path, port: int, upstreams: Sequence[str], checkout: Path = CHECKOUT) -> list[str]:
+def rotagate(
+    folder: Path, port: int, upstreams: Sequence[str], checkout: Path = CHECKOUT, settings: str = ""
+) -> list[str]:
     (folder / "list.txt").write_text("\n".join(upstreams))
     (folder / "gateway.yaml").write_text(
-        f"listen: {port}\nstate: state.db\nupstreams: [{{file: list.txt}}]\n"
+        f"listen: {port}\nstate: state.db\nupstreams: [{{file: list.txt}}]\n{settings}"
     )
     # Without -P, the package in the working directory would be run whatever the checkout.
     python = ["env", f"PYTHONPATH={checkout}", sys.executable, "-P"]
@@ -119,6 +129,17 @@ def haproxy(defaults: str, server: str = "", listen: str = "", tune: str = "") -
     return setup
 
 
+def checking_haproxy(answer_ms: int, check_ms: int) -> Setup:
+    """For a pool that misbehaves. The check's timeout drops slow upstreams too."""
+    return haproxy(
+        " mode http\n balance leastconn\n retries 5\n option redispatch 1\n retry-on all-retryable-errors\n"
+        f" timeout connect {answer_ms}ms\n timeout server {answer_ms}ms\n timeout check {check_ms}ms",
+        server="check inter 2s fall 1 rise 2 observe layer7 error-limit 1 on-error mark-down",
+        listen=" option httpchk\n http-check send meth GET uri http://check.test/ ver HTTP/1.1\n"
+        " http-check expect status 200",
+    )
+
+
 @dataclass
 class Squid:
     """It looks up each target's name even when it only forwards, and a failing lookup halves its speed."""
@@ -126,13 +147,15 @@ class Squid:
     sites: Sequence[str]  # every name that its clients will ask for
     peer: str = ""
     more: str = ""
+    listen: str = ""
 
     def __call__(self, folder: Path, port: int, upstreams: Sequence[str]) -> list[str]:
         hosts = ["127.0.0.1 localhost", *(f"127.0.0.9 {site}" for site in self.sites)]
         (folder / "hosts").write_text("\n".join(hosts) + "\n")
         addresses = [url.partition("://")[2].split(":") for url in upstreams]
         lines = [
-            f"http_port 127.0.0.1:{port}\nhttp_access allow all\nnever_direct allow all\ncache deny all",
+            f"http_port 127.0.0.1:{port} {self.listen}",
+            "http_access allow all\nnever_direct allow all\ncache deny all",
             "cache_mem 0\naccess_log none\ncache_log /dev/null\npid_filename none\npinger_enable off",
             "dns_nameservers 127.0.0.1\nvisible_hostname localhost\nnetdb_filename none\nclient_db off",
             f"hosts_file {folder / 'hosts'}\nipcache_size {2 * len(hosts) + 1024}",

@@ -18,13 +18,7 @@ from gateway.demo.fleet import TUNNEL_FAULTS, Mode
 MIXES = {"paid": (80, FAULTS), "free": (30, FAULTS), "treacherous": (80, TUNNEL_FAULTS)}
 SITES = [f"site{n}.test" for n in range(50_000)]  # a run of a minute does not use them up
 PEERS: dict[str, rig.Setup] = {
-    "HAProxy": rig.haproxy(
-        " mode http\n balance leastconn\n retries 5\n option redispatch 1\n retry-on all-retryable-errors\n"
-        " timeout connect 500ms\n timeout server 500ms\n timeout check 200ms",  # the check drops slow ones
-        server="check inter 2s fall 1 rise 2 observe layer7 error-limit 1 on-error mark-down",
-        listen=" option httpchk\n http-check send meth GET uri http://check.test/ ver HTTP/1.1\n"
-        " http-check expect status 200",
-    ),
+    "HAProxy": rig.checking_haproxy(answer_ms=500, check_ms=200),
     "Squid": rig.Squid(
         SITES,
         "connect-timeout=1 connect-fail-limit=1",

@@ -3,6 +3,7 @@
 import argparse
 import json
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -21,6 +22,7 @@ from benchmarks import rig
 from benchmarks import wire_load as load
 
 MB, GB = 10**6, 10**9
+GIGABYTE_COLUMNS = ["1 GB each way to a slow reader", "Memory before, MB", "Peak, MB"]
 
 
 def pproxy(folder: Path, port: int, upstreams: Sequence[str]) -> list[str]:
@@ -42,13 +44,13 @@ _HAPROXY = (
     " balance roundrobin\n timeout connect 5s\n timeout server 1m\n option splice-request\n"
     " option splice-response\n option tcp-smart-accept\n option tcp-smart-connect\n"
 )
-_SQUID = (
+SQUID_TUNING = (
     "client_request_buffer_max_size 16 MB\n"  # or it drops fast uploads
     "server_pconn_for_nonretriable allow all\n"  # or each POST needs a new connection
     "memory_pools_limit 256 MB"
 )
 PEERS: dict[str, rig.Setup] = {
-    "Squid": rig.Squid(["site0.test", "site1.test", "refused.test"], more=_SQUID),
+    "Squid": rig.Squid(["site0.test", "site1.test", "refused.test"], more=SQUID_TUNING),
     "HAProxy": rig.haproxy(_HAPROXY + " mode http\n http-reuse always", tune=" tune.bufsize 65536"),
     "HAProxy, TCP mode": rig.haproxy(_HAPROXY + " mode tcp"),
     "pproxy": pproxy,
@@ -220,27 +222,27 @@ class Bench:
         rig.table(["KB for each of 8,000 idle tunnels", "After one exchange", "Never used"], rows)
 
     def flat(self) -> None:
-        """1 GB each way, with the reader held to 100 MB/s. Going up, the upstream is stopped by turns."""
         rows = []
         for name, tunnel in product(self.chosen(US), (True, False)):
             with self.proxy(name) as proxy, load.connect(proxy.port) as client:
                 url = "" if tunnel else f"http://{load.TARGET}"
                 if tunnel:
                     load.finish(load.open_tunnel(client))
-                before = peak = proxy.resident_bytes()
-                client.sendall(
-                    load.request(f"{url}/bytes/{GB}", method="POST", more=f"Content-Length: {GB}\r\n")
-                )
-                for _ in range(20):
-                    with _stopped(self.upstream, 0.4):
-                        client.sendall(bytes(GB // 20))
-                    peak = max(peak, proxy.resident_bytes())
-                for n, _ in enumerate(load.reply(client, GB)):
-                    time.sleep(0.01 * (n < 1000))
-                    peak = max(peak, proxy.resident_bytes())
                 title = f"{name}, {'tunnel' if tunnel else 'plain'}"
-                rows.append([title, f"{before / MB:.0f}", f"{peak / MB:.0f}"])
-        rig.table(["1 GB each way to a slow reader", "Memory before, MB", "Peak, MB"], rows)
+                rows.append([title, *self.gigabyte(proxy, client, url, load.TARGET)])
+        rig.table(GIGABYTE_COLUMNS, rows)
+
+    def gigabyte(self, proxy: rig.Running, client: socket.socket, origin: str, host: str) -> list[str]:
+        """1 GB up to an upstream that is stopped by turns, and 1 GB down to a reader that starts slowly."""
+        before = proxy.resident_bytes()
+        client.sendall(load.request(f"{origin}/bytes/{GB}", host, "POST", f"Content-Length: {GB}\r\n"))
+        for _ in range(20):
+            with _stopped(self.upstream, 0.4):
+                client.sendall(bytes(GB // 20))
+        for n, _ in enumerate(load.reply(client, GB)):
+            if n < 1000:
+                time.sleep(0.01)
+        return [f"{before / MB:.0f}", f"{proxy.peak_bytes() / MB:.0f}"]
 
     def start_up(self) -> None:
         rows = []
@@ -263,15 +265,20 @@ def _stopped(process: subprocess.Popen[bytes], seconds: float) -> Iterator[None]
 
 
 @contextmanager
+def healthy_upstreams(certificate: Path) -> Iterator[tuple[subprocess.Popen[bytes], dict[str, list[int]]]]:
+    command = [sys.executable, "-m", "benchmarks.wire_upstream", str(certificate)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as upstream:
+        assert upstream.stdout
+        yield upstream, json.loads(upstream.stdout.readline())
+
+
+@contextmanager
 def bench(seconds: float, contenders: dict[str, rig.Setup]) -> Iterator[Bench]:
     with TemporaryDirectory() as name:
         folder, authority = Path(name), trustme.CA()
         authority.cert_pem.write_to_path(folder / "ca.pem")
         authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
-        command = [sys.executable, "-m", "benchmarks.wire_upstream", str(folder / "server.pem")]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as upstream:
-            assert upstream.stdout
-            ports = json.loads(upstream.stdout.readline())
+        with healthy_upstreams(folder / "server.pem") as (upstream, ports):
             yield Bench(upstream, ports, folder / "ca.pem", seconds, contenders)
 
 
