@@ -151,9 +151,7 @@ class Engine:
             if not job.may_repeat:
                 raise Refused(502, "the request may have reached the target, so it was not sent again")
         if now >= job.deadline or now >= job.ends_at:
-            raise Refused(
-                504, "the deadline passed" + ("" if job.attempts else " while every upstream was busy")
-            )
+            raise Refused(504, "the deadline passed") if job.attempts else job.out_of_turns()
         if now < job.not_before:
             return Wait(job.not_before)
         if job.lease:

@@ -5,8 +5,9 @@ exit on that site. A URL that is refused through any exit, while others are serv
 refusals have already cost is given back.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from functools import partial
 
 from gateway.policy.affinity.sessions import Sessions
 from gateway.policy.balancer.pacing import Pacing
@@ -17,116 +18,134 @@ from gateway.policy.model.failures import Failure
 from gateway.policy.model.job import Job, Site
 from gateway.policy.model.pace import Exit, Slowdown
 
-ENOUGH = 3  # refusals of one URL, with no page
+ENOUGH = 3  # After this many refusals in a row, the URL itself is suspected.
+ENOUGH_IF_ONCE_SERVED = 15
 MAX_URLS, MAX_COSTS = 20_000, 64
 FIRST_BACKOFF = 0.25  # A job waits this long after its second 429, and twice as long after each further one.
 
 
+@dataclass(slots=True, frozen=True)
+class _Cost:
+    upstream: str
+    exit: Exit | None
+    slowdown: Slowdown | None
+
+
 @dataclass(slots=True, eq=False)
 class _Url:
+    """The refusals of one URL since it was last served."""
+
     site: Site
-    pages_before: int  # the site's count at its first refusal
-    refusals: int = 0
     was_served: bool = False
-    is_at_fault: bool = False
+    pages_before: int = 0  # the site's count at the first of them
+    costs: deque[_Cost] = field(default_factory=partial(deque, maxlen=MAX_COSTS))
     exit_serves_others: bool = False  # One that has refused it has served another URL, just before or after.
-    blocked: list[tuple[str, Exit | None]] = field(default_factory=list)
-    slowdown: Slowdown | None = None
+    is_at_fault: bool = False
+
+    @property
+    def others_are_served(self) -> bool:
+        return self.site.pace.pages > self.pages_before
+
+    def is_suspect(self, refusals: int) -> bool:
+        if self.was_served:
+            return refusals >= ENOUGH_IF_ONCE_SERVED and self.others_are_served
+        return refusals >= ENOUGH
 
 
 class Refusals:
     def __init__(self, attribution: Attribution, pacing: Pacing, search: Search, sessions: Sessions) -> None:
         self._attribution, self._pacing, self._search, self._sessions = attribution, pacing, search, sessions
-        self._urls: OrderedDict[int, _Url] = OrderedDict()  # those that have been refused, the oldest first
+        self._urls: OrderedDict[int, _Url] = OrderedDict()  # the least recently refused first
         self._in_doubt: dict[Site, _Url] = {}  # The site's next page decides.
 
     def refused(self, job: Job, attempt: Attempt, block: Failure, now: float) -> bool:
         """Returns whether the job should have another attempt."""
-        session, url = job.session, self._url(job)
-        if session and self._sessions.is_first_challenge(job, session, attempt, block, now):
+        site, session, exit, url = job.site, job.session, attempt.paced, self._url(job)
+        if url.is_at_fault or (
+            session and self._sessions.is_first_challenge(job, session, attempt, block, now)
+        ):
             return False
-        if url.is_at_fault:
-            return False
-        if self._in_doubt.get(job.site, url) is not url:
-            del self._in_doubt[job.site]  # Other URLs are being refused too.
-        url.refusals += 1
-        exit = attempt.paced
-        url.exit_serves_others |= exit.has_served and not exit.refusals if exit else True
-        is_pace = block.status == 429 and exit is not None and not self._pacing.is_banned(exit, attempt)
-        if is_pace:
-            self._slow_down(job, attempt, block, url, now)
-        is_retried = self._may_retry(job, now)
+        if self._in_doubt.get(site) is not url:
+            self._in_doubt.pop(site, None)  # Other URLs are being refused too.
+        url.exit_serves_others |= exit is None or (exit.has_served and not exit.refusals)
+        is_suspect, slowdown = url.is_suspect(len(url.costs) + 1), None
+
+        is_ban = block.status != 429 or exit is None or self._pacing.is_banned(exit, attempt, now)
+        if exit and is_ban:
+            self._pacing.excuse(site, exit, exit.slowdown)
+        elif exit:
+            slowdown = None if is_suspect else self._pacing.refused(site, exit, attempt, now)
+            _back_off(job, attempt, block, now)
+        url.costs.append(_Cost(attempt.upstream.id, exit, slowdown))
+
+        is_retried = self._may_retry(job)
         # A lone endpoint is taken for one address only once new connections have not helped.
-        has_other_exits = attempt.upstream.is_lone and (
-            is_retried or (self._is_suspect(url) and url.site.pace.pages)
+        has_other_exits = (
+            attempt.upstream.is_lone and not exit and (is_retried or (is_suspect and site.pace.pages))
         )
-        if (not is_pace or block.retry_after is not None) and not has_other_exits:
-            self._attribution.blocked(job.site, attempt.upstream, block, attempt.began)
-        if not is_pace and exit:
-            self._pacing.undo(job.site, exit.slowdown)
-            self._pacing.excuse(exit)
-        if len(url.blocked) < MAX_COSTS:
-            url.blocked.append((attempt.upstream.id, exit))
+        if (is_ban or block.retry_after is not None) and not has_other_exits:
+            self._attribution.blocked(site, attempt.upstream, block, attempt.began)
         if job.login and session and not session.first_site:
             self._sessions.unpin(session)  # It has no address to lose yet, and no client to report for it.
-        if not is_retried and self._is_suspect(url):
-            self._in_doubt[job.site] = url
+        if is_suspect and not is_retried:
+            self._in_doubt[site] = url
             self._decide(url)
         return is_retried
 
     def served(self, job: Job, attempt: Attempt, now: float) -> None:
-        """The site has answered with something other than a refusal."""
+        """The site has answered a request with something other than a refusal."""
         self._pacing.served(job.site, attempt, now)
         if job.session and job.session.challenge:
             self._sessions.passed_challenge(job, job.session)
-        if self._urls and (url := self._urls.get(job.url)):
-            url.was_served, url.is_at_fault = True, False
+        if self._urls and (url := self._urls.get(job.url)) and url.costs:
+            self._forget(job.url)
+            self._urls[job.url] = _Url(job.site, was_served=True)
         if self._in_doubt and (url := self._in_doubt.get(job.site)):
-            url.exit_serves_others |= any(id == attempt.upstream.id for id, _ in url.blocked)
+            url.exit_serves_others |= any(cost.upstream == attempt.upstream.id for cost in url.costs)
             self._decide(url)
 
-    def _slow_down(self, job: Job, attempt: Attempt, block: Failure, url: _Url, now: float) -> None:
-        assert attempt.paced
-        # Only one slowdown is owed to a URL that may itself be the cause.
-        slows = url.was_served or url.refusals == 1
-        url.slowdown = (
-            self._pacing.refused(job.site, attempt.paced, attempt, now, slows=slows) or url.slowdown
-        )
-        job.allow_again(attempt.upstream)
-        if earlier := sum(1 for other in job.attempts if other.failure and other.failure.status == 429) - 1:
-            asked = block.retry_after if earlier + 1 >= ENOUGH else None
-            job.not_before = now + (asked or FIRST_BACKOFF * 2 ** (earlier - 1))
-
-    def _may_retry(self, job: Job, now: float) -> bool:
+    def _may_retry(self, job: Job) -> bool:
         """A site may close an account whose requests hop from one address to another."""
         rule = job.site.rule
         is_login = job.login is not None and rule.rotate == "auto"
-        has_time = job.not_before < job.deadline
-        return rule.retry_blocked and not is_login and has_time and self._search.may_retry(job)
-
-    def _is_suspect(self, url: _Url) -> bool:
-        return url.refusals >= ENOUGH and not url.was_served
+        return (
+            rule.retry_blocked
+            and not is_login
+            and job.not_before < job.deadline
+            and self._search.may_retry(job)
+        )
 
     def _decide(self, url: _Url) -> None:
-        site, blocks = url.site, self._attribution.blocks
-        if url.was_served:
-            del self._in_doubt[site]
-        elif site.pace.pages > url.pages_before:
-            # Its exits may all be banned. If so, the one that is let back will soon be refused again.
-            for id, exit in url.blocked if url.exit_serves_others else url.blocked[:1]:
-                blocks.forgive(site.name, id)
-                if exit:
-                    self._pacing.excuse(exit)
-            if url.exit_serves_others:
-                self._pacing.undo(site, url.slowdown)
-                url.is_at_fault, url.blocked = True, []
-                del self._in_doubt[site]
+        """Exits that have served nothing may all be banned, so one of them is let back to show it."""
+        if not url.others_are_served:
+            return
+        for cost in url.costs if url.exit_serves_others else [url.costs[0]]:
+            self._attribution.blocks.forgive(url.site.name, cost.upstream)
+            if cost.exit:
+                self._pacing.excuse(url.site, cost.exit, cost.slowdown)
+        if url.exit_serves_others:
+            url.is_at_fault = True
+            del self._in_doubt[url.site]
 
     def _url(self, job: Job) -> _Url:
-        url = self._urls.pop(job.url, None) or _Url(job.site, job.site.pace.pages)
-        self._urls[job.url] = url
+        url = self._urls.setdefault(job.url, _Url(job.site))
+        self._urls.move_to_end(job.url)
+        if not url.costs:
+            url.pages_before = job.site.pace.pages
         if len(self._urls) > MAX_URLS:
-            oldest = self._urls.popitem(last=False)[1]
-            if self._in_doubt.get(oldest.site) is oldest:
-                del self._in_doubt[oldest.site]
+            self._forget(next(iter(self._urls)))
         return url
+
+    def _forget(self, key: int) -> None:
+        url = self._urls.pop(key)
+        if self._in_doubt.get(url.site) is url:
+            del self._in_doubt[url.site]
+
+
+def _back_off(job: Job, attempt: Attempt, block: Failure, now: float) -> None:
+    """The job's few attempts must outlast the wait, and one URL's `Retry-After` must not stop every exit."""
+    job.allow_again(attempt.upstream)
+    refusals = sum(1 for other in job.attempts if other.failure and other.failure.status == 429)
+    if refusals > 1:
+        wait = max(FIRST_BACKOFF, 2 * job.site.pace.pause) * 2 ** (refusals - 2)
+        job.not_before = now + (block.retry_after if block.retry_after and refusals >= ENOUGH else wait)

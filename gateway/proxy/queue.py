@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from math import inf
+from math import ceil, inf
 from typing import Protocol
 
 from gateway.policy.engine import Engine
@@ -57,6 +57,7 @@ class Queue:
         self._lines: dict[Hashable, dict[Hashable, _Line]] = {}  # by resource, and then by need
         self._line_of: dict[Job, _Line] = {}
         self._freed: set[Hashable] = set()
+        self._due: set[_Line] = set()
 
     @property
     def waiting(self) -> int:
@@ -88,7 +89,7 @@ class Queue:
                 while isinstance(picked := await self._turn(job), Claim):
                     await self._peers.claim(picked.session)
         except TimeoutError:
-            raise Refused(504, "the deadline passed while every upstream was busy") from None
+            raise job.out_of_turns() from None
         return picked
 
     def tick(self) -> None:
@@ -141,15 +142,24 @@ class Queue:
 
     def _wake(self, job: Job) -> None:
         """The job has moved on, so what it held may be free. The engine is still in the middle of that."""
-        if not self._freed:
-            self._loop.call_soon(self._serve_freed)
+        self._serve_soon()
         self._freed.add(None)
         for attempt in job.attempts:
             self._freed.update((attempt.upstream, attempt.upstream.vendor))
 
+    def _time_out(self, line: _Line) -> None:
+        self._serve_soon()
+        self._due.add(line)
+
+    def _serve_soon(self) -> None:
+        if not (self._freed or self._due):
+            self._loop.call_soon(self._serve_freed)
+
     def _serve_freed(self) -> None:
-        freed, self._freed = self._freed, set()
-        lines = [line for resource in freed for line in self._lines.get(resource, {}).values()]
+        """Lines may be waiting for the same turn, so the one that has waited longest goes first."""
+        lines = {line for line in self._due if line.waiters}
+        lines.update(line for resource in self._freed for line in self._lines.get(resource, {}).values())
+        self._freed, self._due = set(), set()
         for line in sorted(lines, key=lambda line: line.head().began):
             self._serve(line)
 
@@ -176,7 +186,9 @@ class Queue:
     def _sleep(self, line: _Line, wait: Wait) -> None:
         if line.timer:
             line.timer.cancel()
-        line.timer = self._loop.call_later(max(wait.until - time.monotonic(), 0.001), self._serve, line)
+        # Loops count in milliseconds, and lines that wait for the same moment must be woken together.
+        moment = ceil(max(wait.until, time.monotonic()) * 1000 + 0.5) / 1000
+        line.timer = self._loop.call_at(moment, self._time_out, line)
 
     def _is_wanted(self, job: Job, line: _Line) -> bool:
         """If not, the job leaves the line."""

@@ -70,21 +70,22 @@ class Shop:
         job = bench.job()
         job.url = 1 + self.url(next(self._order))
         self._queues[bench].append(job)
-        self._serve(bench)
+        if len(self._queues[bench]) > 1:
+            job.note_queued()
+        else:
+            self._serve(bench)
 
     def _serve(self, bench):
         queue = self._queues[bench]
         while queue and (wait := self._offer(bench, queue[0])) is None:
             queue.popleft()
-        for job in queue:
-            job.note_queued()
         if queue and not self.now < self._wake_at[bench] <= self.now + wait:
             self._wake_at[bench] = self.now + wait
             self._at(wait, self._serve, bench)
 
     def _retry(self, bench, job):
-        if wait := self._offer(bench, job):
-            self._at(wait, self._retry, bench, job)
+        self._queues[bench].appendleft(job)
+        self._serve(bench)
 
     def _offer(self, bench, job):
         """How long the job must wait, or None."""
@@ -115,7 +116,7 @@ class Shop:
         self.pages, self.refused = self.pages + allowed, self.refused + (not allowed)
         if not engine.answered(job, attempt, None if allowed else block):
             engine.failed(job, attempt, block)
-            return self._retry(bench, job)
+            return self._at(max(0, job.not_before - self.now), self._retry, bench, job)
         self.failed += not allowed
         engine.served(job, attempt)
         engine.results.delivered(job, attempt, Page(200 if allowed else 429, 100, job.url, url=job.url))

@@ -30,8 +30,9 @@ class Waiting:
         )
         if job.attempts or (job.session and job.session.failover.strikes):
             return resource, job
-        if pinned and site.pace.gap:  # An endpoint is paced for each session, and a tunnel not at all.
-            return resource, (site, job.session or job.lease, not job.url)
+        if pinned and pinned.changes_exit and site.pace.gap and job.url:  # Each session has its own turns.
+            owner = job.session or job.lease
+            return resource if pinned.is_limited else owner, (site, owner)
         return resource, (
             job.filter,
             not job.url,

@@ -1,7 +1,8 @@
 """Learning one pace for a site from the 429s of all its exits, and holding each exit to it.
 
-A 429 lengthens the gap between an exit's requests, to a little more than that exit has lately been allowed.
-Pages shorten it again, slowly at first and then faster, so a limit that is raised is soon found.
+A 429 lengthens the gap between an exit's requests, a little at first and more if that was not enough. It also
+makes the whole site pause, so that few requests are spent on finding out. Pages shorten the gap again, slowly
+at first and then faster, so a limit that is raised is soon found.
 """
 
 from collections import OrderedDict
@@ -11,18 +12,19 @@ from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import PaceChanged
 from gateway.policy.model.job import Job, Site
-from gateway.policy.model.pace import Exit, Slowdown
+from gateway.policy.model.pace import Exit, Pace, Slowdown
 from gateway.policy.model.upstream import Upstream
 
 MAX_EXITS, EXIT_MEMORY = 100_000, 300.0
-PAUSE = 5.0  # After this long without a request, an exit's earlier ones say nothing of the limit.
-AVERAGED = 64  # An exit's rate is taken over at most this many pages.
-MARGIN = 1.05
-STREAK_STEP = 0.15  # Each slowdown that was not enough makes the next one larger by this share.
-PROBE, MAX_PROBE = 5e-5, 0.05  # A round of pages shortens the gap by PROBE x rounds², up to this share.
-HALF_LIFE = 1800.0
-SHORTEST_GAP = 0.001
-SHORTEST_REST, LONGEST_REST = 0.1, 32.0  # An exit that would have to rest longer than that is banned.
+IDLE = 5.0  # After this long without a request, an exit's earlier ones say nothing of the limit.
+AVERAGED = 128  # An exit's rate is taken over at most this many pages.
+FIRST_STEP, NEXT_STEP, LARGEST_STEP = 1.05, 0.08, 1.3
+PROBE, MAX_PROBE = 0.006, 0.2  # After t quiet seconds the gap shrinks by PROBE x t² a second, up to this.
+PAGE_TIME = 0.025  # A page counts for at most this much of those seconds, so refusals stay a small share.
+ROUND_TIME = 0.4  # And a page from each exit for at most this much, since a limit takes a few to show.
+HALF_LIFE = 1800.0  # of the gap, whatever the traffic
+SHORTEST_GAP, SHORTEST_REST, LONGEST_PAUSE = 0.001, 0.1, 1.0
+LONGEST_WAIT = 70.0  # A site that refuses everything for longer than a minute's quota would is not pacing.
 SPREAD = 0.8  # Exits take their turns evenly over this share of the gap, so that few are refused at once.
 
 
@@ -36,9 +38,10 @@ class Pacing:
         pace, exit = job.site.pace, self._exits.get(_key(job, upstream))
         if exit is None:
             return 0.0
+        free_at = exit.sent_at + pace.gap
         if exit.refusals:
-            return max(exit.sent_at, exit.refused_at) + _rest(exit)
-        return max(exit.sent_at + pace.gap, 0.0 if upstream.changes_exit else pace.next_at)
+            free_at = max(free_at, exit.refused_at + max(pace.gap, SHORTEST_REST) * 2 ** (exit.refusals - 1))
+        return free_at if upstream.changes_exit else max(free_at, pace.next_at)
 
     def began(self, job: Job, attempt: Attempt, now: float) -> None:
         if (key := _key(job, attempt.upstream)) is None:
@@ -49,88 +52,102 @@ class Pacing:
             pace.exits += 1
         self._exits.move_to_end(key)
         idle = now - exit.sent_at
-        if idle > PAUSE + 2 * pace.gap and not exit.refusals:
+        if idle > IDLE + 2 * pace.gap and not (exit.refusals or pace.pause):
             exit.since, exit.served = now, 0
         exit.sent_at, exit.sent, attempt.paced = now, exit.sent + 1, exit
         if pace.gap:
             exit.was_held = job.queued or idle < 1.25 * pace.gap
             spacing = SPREAD * pace.gap / pace.exits
-            pace.next_at = max(pace.next_at, now - 2 * spacing - 0.005) + spacing
+            late = 2 * spacing + 0.005  # Turns that timers have made this late are made up for.
+            pace.next_at = max(pace.next_at, now - late) + max(spacing, pace.pause)
 
     def sent(self, exit: Exit, now: float) -> None:
         exit.sent_at = now
 
     def served(self, site: Site, attempt: Attempt, now: float) -> None:
-        pace = site.pace
-        pace.pages += 1
-        if (exit := attempt.paced) is None:
+        pace, exit = site.pace, attempt.paced
+        if exit and pace.gap:
+            self._speed_up(site, exit, attempt, now)
+        pace.pages, pace.served_at = pace.pages + 1, now
+        if exit is None:
             return
         if exit.refusals and attempt.began > exit.refused_at:
-            exit.refusals, exit.slowdown, exit.since, exit.served = 0, None, exit.refused_at, 0
+            exit.refusals, exit.slowdown, exit.since, exit.served = 0, None, attempt.began, -1
         exit.served, exit.has_served = exit.served + 1, True
         if exit.served > AVERAGED:
             exit.since, exit.served = (exit.since + now) / 2, exit.served // 2
-        if pace.gap:
-            step = min(MAX_PROBE, PROBE * pace.rounds**2) / pace.exits if exit.was_held else 0.0
-            pace.rounds += 1 / pace.exits if exit.was_held else 0.0
-            aged, pace.aged_at = 0.5 ** ((now - pace.aged_at) / HALF_LIFE), now
-            pace.gap *= aged * (1 - step)
-            if pace.gap < SHORTEST_GAP:
-                self._forget(site)
 
-    def is_banned(self, exit: Exit, attempt: Attempt) -> bool:
+    def _speed_up(self, site: Site, exit: Exit, attempt: Attempt, now: float) -> None:
+        pace = site.pace
+        if pace.pause and attempt.began > pace.refused_at:
+            pace.patience = max(pace.patience, (pace.refused_at - pace.served_at) / 2)
+            pace.pause = pace.pause / 2 if pace.pause * pace.exits > pace.gap else 0.0
+            pace.next_at = min(pace.next_at, now + pace.pause)
+        seconds = (
+            min(PAGE_TIME, min(pace.gap / pace.patience, ROUND_TIME) / pace.exits) if exit.was_held else 0.0
+        )
+        pace.quiet += seconds
+        aged = 0.5 ** ((now - max(pace.served_at, pace.slowed_at)) / HALF_LIFE)
+        pace.gap *= aged * (1 - seconds * min(MAX_PROBE, PROBE * pace.quiet**2))
+        if pace.gap < SHORTEST_GAP:
+            self._forget(site)
+
+    def is_banned(self, exit: Exit, attempt: Attempt, now: float) -> bool:
         """Whether a 429 means "not you": it came at once, or at a pace that other exits are allowed."""
         if not exit.refusals or attempt.began < exit.refused_at:
             return exit.sent == 1
         pace = exit.pace
         others_are_allowed = pace.pages - exit.pages_before > pace.exits * (exit.served + 2)
-        return others_are_allowed or not exit.has_served or _rest(exit) > LONGEST_REST
+        return others_are_allowed or not exit.has_served or now > pace.served_at + LONGEST_WAIT
 
-    def refused(
-        self, site: Site, exit: Exit, attempt: Attempt, now: float, *, slows: bool
-    ) -> Slowdown | None:
-        """The exit rests, and the site slows down unless it already has since the request began."""
+    def refused(self, site: Site, exit: Exit, attempt: Attempt, now: float) -> Slowdown | None:
+        """Requests that were under way at the last refusal are part of the same one."""
         pace, is_first = site.pace, not exit.refusals
         if attempt.began < exit.refused_at:
             return None
-        is_alone = not is_first and pace.pages > exit.pages_before
+        is_alone = not is_first and pace.served_at > exit.refused_at
+        exit.refused_at = now
         if is_first:
-            exit.pages_before = pace.pages
-        exit.refusals, exit.refused_at = exit.refusals + 1, now
-        if not slows or is_alone or attempt.began < pace.slowed_at:
+            exit.refusals, exit.pages_before = 1, pace.pages
+        elif is_alone:
+            exit.refusals = min(exit.refusals + 1, 10)
+        if attempt.began < pace.refused_at or is_alone:
             return None
+        slowdown = self._slow_down(pace, exit, now)
+        exit.slowdown = slowdown if is_first else exit.slowdown
+        pace.pause = min(max(2 * pace.pause, attempt.answer_time / 2), LONGEST_PAUSE)
+        pace.refused_at, pace.next_at = now, now + pace.pause
+        self._env.emit(PaceChanged(site.name, pace.gap))
+        return slowdown
+
+    def _slow_down(self, pace: Pace, exit: Exit, now: float) -> Slowdown:
         allowed = max((now - exit.since) / (exit.served + 1), SHORTEST_GAP)
         old = pace.gap or allowed
-        pace.streak = pace.streak + 1 if pace.rounds < 3 and pace.gap else 0
-        stepped = old * (MARGIN + STREAK_STEP * pace.streak) if is_first else old
-        pace.gap = max(old, min(stepped, 2 * allowed), min(MARGIN * allowed, 3 * old))
-        pace.slowed_at = pace.aged_at = now
-        pace.rounds, pace.slowdowns = 0.0, pace.slowdowns + 1
-        exit.slowdown = Slowdown(pace, pace.gap / old)
-        self._env.emit(PaceChanged(site.name, pace.gap))
-        return exit.slowdown
+        if pace.gap and pace.served_at < pace.refused_at:  # Nothing is served, so the quota may be used up.
+            pace.gap = max(old, allowed)
+        elif pace.quiet > 1:
+            pace.gap, pace.step = old * FIRST_STEP, FIRST_STEP
+            pace.patience = max(1, pace.patience * 0.7)
+        else:
+            pace.step = min(pace.step + NEXT_STEP, LARGEST_STEP) if pace.gap else LARGEST_STEP
+            # An exit that used up a quota before the gap grew says nothing against the present gap.
+            pace.gap = max(old, min(old * pace.step, 2 * allowed), min(FIRST_STEP * allowed, 2 * old))
+        pace.slowed_at, pace.quiet, pace.slowdowns = now, 0.0, pace.slowdowns + 1
+        return Slowdown(pace.gap / old)
 
-    def excuse(self, exit: Exit) -> None:
-        """Its refusals were not about its pace."""
-        exit.refusals, exit.slowdown = 0, None
-
-    def undo(self, site: Site, slowdown: Slowdown | None) -> None:
-        if slowdown and slowdown.factor and site.pace.gap:
-            pace = site.pace
+    def excuse(self, site: Site, exit: Exit, slowdown: Slowdown | None) -> None:
+        """The exit's refusals were not about the pace, so the slowdown that they caused is undone."""
+        pace, exit.refusals = site.pace, 0
+        if slowdown and slowdown.factor and pace.gap:
             pace.gap, pace.slowdowns, slowdown.factor = pace.gap / slowdown.factor, pace.slowdowns - 1, 0.0
             if pace.slowdowns <= 0:
                 self._forget(site)
 
     def restore(self, site: Site, gap: float, at: float) -> None:
         """Take in a pace from the store."""
-        pace = site.pace
-        pace.gap = gap * 0.5 ** ((self._env.clock() - at) / HALF_LIFE)
-        pace.slowed_at, pace.aged_at, pace.rounds, pace.slowdowns = (
-            at,
-            self._env.clock(),
-            0.0,
-            pace.slowdowns + 1,
-        )
+        pace, now = site.pace, self._env.clock()
+        pace.gap = gap * 0.5 ** ((now - at) / HALF_LIFE)
+        pace.slowed_at, pace.slowdowns = now, pace.slowdowns + 1
 
     def expire(self, now: float) -> None:
         while oldest := next(iter(self._exits.values()), None):
@@ -140,7 +157,8 @@ class Pacing:
             oldest.pace.exits = max(1, oldest.pace.exits - 1)
 
     def _forget(self, site: Site) -> None:
-        site.pace.gap, site.pace.slowdowns = 0.0, 0
+        pace = site.pace
+        pace.gap, pace.pause, pace.quiet, pace.patience, pace.slowdowns = 0.0, 0.0, 0.0, 1.0, 0
         self._env.emit(PaceChanged(site.name, 0.0))
 
 
@@ -150,7 +168,3 @@ def _key(job: Job, upstream: Upstream) -> Hashable:
         return job.site.name, upstream.exit_ip or upstream.id
     owner = job.session.name if job.session else job.options.lease
     return owner and (job.site.name, upstream.id, owner)
-
-
-def _rest(exit: Exit) -> float:
-    return max(exit.pace.gap, SHORTEST_REST) * 2.0 ** (exit.refusals - 1)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gateway.policy.model.attempt import EARLIEST_HEDGE, Attempt, Caller
 from gateway.policy.model.estimates import Median, TokenBucket
-from gateway.policy.model.failures import TIMEOUTS, Failure, Kind, Retry, Stage
+from gateway.policy.model.failures import TIMEOUTS, Failure, Kind, Refused, Retry, Stage
 from gateway.policy.model.options import EVERYTHING, NO_OPTIONS, Filter, Options
 from gateway.policy.model.pace import Pace
 from gateway.policy.model.results import Baseline, Outcome
@@ -170,6 +170,14 @@ class Job:
         """Whether its answer may start a login, which must then be able to keep the exit."""
         is_free = not (self.session or self.lease) and self.site.rule.rotate == "auto"
         return self.method == "POST" and self.server_name is not None and is_free
+
+    def out_of_turns(self) -> Refused:
+        why = (
+            f"{self.site.name} was refusing requests as too quick"
+            if self.site.pace.gap
+            else "every upstream was busy"
+        )
+        return Refused(504, f"the deadline passed while {why}")
 
     def stop_clock(self, seconds: float) -> None:
         """Time spent waiting for the client does not count against the deadline."""

@@ -7,21 +7,25 @@ from math import inf
 @dataclass(slots=True, eq=False)
 class Pace:
     gap: float = 0.0  # between two requests from one exit. It is 0 while the site has refused none.
-    slowed_at: float = -inf
-    aged_at: float = -inf  # when time was last taken off the gap
-    slowdowns: int = 0  # that have not been undone
-    streak: int = 0  # slowdowns in quick succession
-    rounds: float = 0.0  # pages for each exit since the last of them
-    exits: int = 0  # in recent use
+    pause: float = 0.0  # between two requests from any exits, while many are being refused
     next_at: float = -inf  # for any exit
+    exits: int = 0  # in recent use
     pages: int = 0
+    served_at: float = -inf
+    refused_at: float = -inf
+    slowed_at: float = -inf
+    slowdowns: int = 0  # that have not been undone
+    step: float = 1.0  # the factor of the last of them
+    quiet: float = 0.0  # how long requests have been held to the gap since then
+    patience: float = (
+        1.0  # It probes this many times more slowly, where being too quick has cost a long wait.
+    )
 
 
 @dataclass(slots=True, eq=False)
 class Slowdown:
     """It is undone if the 429 turns out to have been about one URL or one exit."""
 
-    pace: Pace
     factor: float
 
 
@@ -31,12 +35,12 @@ class Exit:
 
     pace: Pace
     since: float
-    sent_at: float = -inf
+    served: int = 0  # since then
     sent: int = 0
-    served: int = 0  # since `since`
-    has_served: bool = False
+    sent_at: float = -inf
     was_held: bool = False  # Its last request waited for its turn.
-    refusals: int = 0  # in a row
+    has_served: bool = False
+    refusals: int = 0  # in a row, apart from those that came while no other exit was served either
     refused_at: float = -inf
     pages_before: int = 0  # the site's count at the first of those refusals
-    slowdown: Slowdown | None = None
+    slowdown: Slowdown | None = None  # the one that it caused

@@ -1,0 +1,169 @@
+"""What a scraper gets from a site that limits, bans and challenges, with its HTTPS opened."""
+
+import asyncio
+import gzip
+import time
+import tracemalloc
+from compression import zstd
+
+import brotli
+import pytest
+from aiohttp import web
+
+from gateway.demo.fleet import Mode
+from tests.policy.shop import Bucket
+from tests.proxy.decrypted import Scraper, intercepting
+
+RETRYING = {"*": {"retry_blocked": True}}
+CHALLENGE = {"cf-mitigated": "challenge"}
+COMPRESSORS = {"identity": bytes, "gzip": gzip.compress, "br": brotli.compress, "zstd": zstd.compress}
+
+
+async def refusing(world, refuses, status=429, **answer):
+    """A site that gives this answer when `refuses(request)`, and counts those in `refused`."""
+    site = await world.site()
+    site.refused = 0
+
+    async def handler(request):
+        if not refuses(request):
+            return None
+        site.refused += 1
+        return web.Response(status=status, **answer)
+
+    site.handler = handler
+    return site
+
+
+@pytest.mark.parametrize("headers", [{}, {"Retry-After": "1"}])
+async def test_clients_that_never_retry_get_every_page_from_a_site_that_limits_each_address(world, headers):
+    limit = Bucket(rate=10, burst=5)
+    site = await refusing(world, lambda r: not limit.allows(r.remote, time.monotonic()), headers=headers)
+    gateway = await intercepting(world, await world.upstreams(6, round_trip=0.02), sites=RETRYING)
+
+    async def crawl(number):
+        scraper = Scraper(world, gateway)
+        return [(await scraper.get(site.url(f"/{number}/{page}", tls=True))).status for page in range(50)]
+
+    assert await asyncio.gather(*map(crawl, range(6))) == [[200] * 50] * 6
+    assert 0 < site.refused < 45  # Without a pace, most requests would be.
+
+
+async def test_a_session_gets_its_turns_on_a_paced_site_beside_other_clients(world):
+    limit = Bucket(rate=10, burst=2)
+    site = await refusing(world, lambda r: not limit.allows(r.remote, time.monotonic()))
+    gateway = await intercepting(world, await world.upstreams(2), sites=RETRYING, budget={"deadline": 5})
+
+    async def crawl():
+        scraper = Scraper(world, gateway)
+        for _ in range(1000):
+            await scraper.get(site.url(tls=True))
+
+    others = [asyncio.create_task(crawl()) for _ in range(4)]
+    session = Scraper(world, gateway, "session-a")
+    statuses = {(await session.get(site.url(tls=True))).status for _ in range(12)}
+    for task in others:
+        task.cancel()
+    assert statuses <= {200, 429}
+
+
+@pytest.mark.parametrize("sites", [RETRYING, {}])
+@pytest.mark.parametrize("is_cold", [True, False])
+@pytest.mark.parametrize(
+    ("status", "headers"), [(429, {}), (429, {"Retry-After": "60"}), (403, CHALLENGE), (403, {})]
+)
+async def test_one_url_that_is_always_refused_costs_nobody(world, sites, is_cold, status, headers):
+    site = await refusing(world, lambda request: request.path == "/bad", status, headers=headers)
+    gateway = await intercepting(world, await world.upstreams(8), sites=sites, strategy="round_robin")
+    scraper = Scraper(world, gateway)
+    await scraper.exits(site.url(tls=True), 0 if is_cold else 16)
+    for _ in range(8):
+        assert (await scraper.get(site.url("/bad", tls=True))).status == status
+        await scraper.exits(site.url(tls=True), 8)
+    assert site.refused <= 16
+    assert gateway.engine.sites.of("site.test").pace.gap == 0
+    assert len(set(await scraper.exits(site.url(tls=True), 8))) == 8
+
+
+@pytest.mark.parametrize("options", [{}, {"rotating": True}])
+async def test_an_endpoint_is_retried_and_is_not_paced_or_blocked_as_one_address(world, options):
+    numbers = iter(range(1000))
+    site = await refusing(world, lambda request: next(numbers) % 3 == 0, headers={"Retry-After": "60"})
+    gateway = await intercepting(world, [(await world.upstream(), options)], sites=RETRYING)
+    assert len(await Scraper(world, gateway).exits(site.url(tls=True), 20)) == 20
+    assert gateway.engine.sites.of("site.test").pace.gap == 0
+    assert (await gateway.api("/blocks")).json["blocks"] == []
+
+
+async def test_the_client_gets_the_sites_last_answer_when_no_attempt_does_better(world):
+    site = await refusing(world, lambda request: True, 403, headers=CHALLENGE, text="who are you")
+    upstreams = [await world.upstream(), await world.upstream(Mode.DOWN)]
+    gateway = await intercepting(world, upstreams, sites=RETRYING, strategy="round_robin")
+    reply = await Scraper(world, gateway).get(site.url(tls=True))
+    assert (reply.status, reply.body) == (403, b"who are you")
+    record = (await gateway.api(f"/requests/{reply.headers['Rotagate-Request']}")).json
+    assert [attempt["failure"] for attempt in record["attempts"]] == ["target_blocked", "connect_refused"]
+    assert record["outcome"] == "blocked"
+
+
+async def test_a_logins_block_is_passed_on_and_it_moves_only_if_it_was_never_served(world):
+    banned = set()
+    site = await refusing(world, lambda request: request.remote in banned or not site.refused)
+    gateway = await intercepting(world, await world.upstreams(4), sites=RETRYING)
+    scraper, url, token = Scraper(world, gateway), site.url(tls=True), {"Authorization": "Bearer a"}
+    assert (await scraper.get(url, headers=token)).status == 429
+    banned.update(await scraper.exits(url, 1, headers=token))
+    assert [(await scraper.get(url, headers=token)).status for _ in range(2)] == [429, 429]
+    first, *later = (address for address, _ in site.hits)
+    assert later == [*banned] * 3
+    assert first not in banned
+
+
+async def test_a_sessions_challenge_is_delivered_and_is_a_block_when_it_comes_again(world):
+    site = await refusing(world, lambda request: request.remote == site.hits[0][0], 403, headers=CHALLENGE)
+    gateway = await intercepting(world, await world.upstreams(3), sites=RETRYING)
+    scraper = Scraper(world, gateway, "session-a")
+    assert (await scraper.get(site.url(tls=True))).status == 403
+    assert (await gateway.api("/blocks")).json["blocks"] == []
+    assert (await scraper.get(site.url(tls=True))).status == 200
+    assert len((await gateway.api("/blocks")).json["blocks"]) == 1
+
+
+@pytest.mark.parametrize("coding", COMPRESSORS)
+@pytest.mark.parametrize("charset", ["utf-8", "cp1251"])
+async def test_block_body_is_found_in_any_encoding_and_pages_arrive_as_sent(world, coding, charset):
+    upstreams, site = await world.upstreams(2), await world.site()
+
+    def body(text):
+        return COMPRESSORS[coding](("<p>" * 10_000 + text + "<p>" * 100_000).encode(charset))
+
+    async def handler(request):
+        response = web.StreamResponse(headers={"Content-Encoding": coding})
+        response.content_type, response.charset = "text/html", charset
+        await response.prepare(request)
+        await response.write(body("Вы Робот?" if request.remote == upstreams[0].exit else "товары"))
+        return response
+
+    site.handler = handler
+    sites = {"site.test": {"block_body": ["captcha", "вы робот"], "retry_blocked": True}}
+    gateway = await intercepting(world, upstreams, sites=sites, strategy="round_robin")
+    assert (await Scraper(world, gateway).get(site.url(tls=True), auto_decompress=False)).body == body(
+        "товары"
+    )
+    [block] = (await gateway.api("/blocks")).json["blocks"]
+    assert "вы робот" in block["detail"]
+
+
+@pytest.mark.parametrize("coding", ["gzip", "br", "zstd", "gzip, gzip"])
+async def test_a_compression_bomb_is_read_only_as_far_as_block_body_looks(world, coding):
+    bomb = b" " * 50_000_000 + b"captcha"
+    for name in coding.split(", "):
+        bomb = brotli.compress(bomb, quality=4) if name == "br" else COMPRESSORS[name](bomb)
+    site = await refusing(world, lambda request: True, 200, body=bomb, headers={"Content-Encoding": coding})
+    gateway = await intercepting(world, await world.upstreams(2), sites={"*": {"block_body": "captcha"}})
+    tracemalloc.start()
+    reply = await Scraper(world, gateway).get(site.url(tls=True), auto_decompress=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert reply.body == bomb
+    assert peak < 10_000_000
+    assert (await gateway.api("/blocks")).json["blocks"] == []
