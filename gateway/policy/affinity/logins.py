@@ -6,7 +6,6 @@ those are kept.
 
 import re
 from collections import OrderedDict
-from collections.abc import Iterator
 from hashlib import blake2b
 from secrets import token_bytes
 
@@ -26,9 +25,11 @@ class Logins:
 
     def find(self, job: Job, authorization: str | None, cookies: str) -> Login | None:
         """A cookie goes first, since it knows the exit that the login began on."""
-        for cookie, login in self._known(job, cookies) if cookies and self._by_cookie else ():
-            self._by_cookie.move_to_end(self._hash(job, cookie))
-            return login
+        if self._by_cookie and (known := self._known(job, cookies)):
+            # A short one, such as `signed_in=1`, is the same for every account.
+            key = self._hash(job, max(known, key=lambda cookie: len(cookie.partition("=")[2])))
+            self._by_cookie.move_to_end(key)
+            return self._by_cookie[key]
         if not authorization:
             return None
         signer = _SIGNER.search(authorization)
@@ -41,22 +42,20 @@ class Logins:
 
     def note(self, job: Job, attempt: Attempt, sent: str, received: list[str]) -> None:
         """`sent` is the request's `Cookie` header, and `received` has each `Set-Cookie` of its answer."""
-        renewable = {cookie.partition("=")[0] for cookie, _ in self._known(job, sent)}
+        renewable = {cookie.partition("=")[0] for cookie in self._known(job, sent)}
         for cookie in (line.partition(";")[0].strip() for line in received):
             (name, _, value), key = cookie.partition("="), self._hash(job, cookie)
             if value and (job.method == "POST" or name in renewable):
-                job.login = job.login or _login(token_bytes(6), Pin(attempt.upstream.id, attempt.exit))
+                job.login = job.login or _login(token_bytes(6), Pin.of(attempt))
                 self._by_cookie.setdefault(key, job.login)
             elif job.login is None:
                 self._by_cookie.pop(key, None)  # A value that the site gives to anyone is no login.
         while len(self._by_cookie) > MAX_COOKIES:
             self._by_cookie.popitem(last=False)
 
-    def _known(self, job: Job, cookies: str) -> Iterator[tuple[str, Login]]:
-        """The longest comes first, since a short one such as `signed_in=1` is the same for every account."""
-        for cookie in sorted(map(str.strip, cookies.split(";")), key=_value_length, reverse=True):
-            if login := self._by_cookie.get(self._hash(job, cookie)):
-                yield cookie, login
+    def _known(self, job: Job, cookies: str) -> list[str]:
+        sent = map(str.strip, cookies.split(";"))
+        return [cookie for cookie in sent if self._hash(job, cookie) in self._by_cookie]
 
     def _hash(self, job: Job, value: str) -> bytes:
         """A cookie from `login.shop.example` is also sent to `www.shop.example`."""
@@ -66,7 +65,3 @@ class Logins:
 
 def _login(id: bytes, pin: Pin) -> Login:
     return Login(f"login,{id[:6].hex()}", pin)
-
-
-def _value_length(cookie: str) -> int:
-    return len(cookie.partition("=")[2])

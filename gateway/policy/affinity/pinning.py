@@ -57,7 +57,7 @@ class Pinning:
     def pick(self, job: Job, session: Session, now: float) -> Attempt | Wait | Claim:
         if unanswered := session.failover.unanswered:
             self._judge_unanswered(job, session, *unanswered, now)
-        if session.failover.strikes and _predates_recovery(job, session.failover):
+        if _predates_recovery(job, session.failover):
             self.sessions.clear_failover(session)
         pinned = self._find_pin(job, session, now)
         if isinstance(pinned, Wait):
@@ -67,9 +67,7 @@ class Pinning:
         picked, failover = self._begin(job, session, pinned, now), session.failover
         if isinstance(picked, Attempt):
             failover.unanswered = picked, job.client, job.site.name
-            if not session.first_site:
-                running = (a for a in failover.first_attempts if a.elapsed is None)
-                failover.first_attempts = (*running, picked)
+            failover.running = (*(a for a in failover.running if a.elapsed is None), picked)
         return picked
 
     def answered(self, job: Job, session: Session, attempt: Attempt) -> None:
@@ -91,7 +89,8 @@ class Pinning:
 
     def failed(self, job: Job, session: Session, attempt: Attempt, failure: Failure, now: float) -> None:
         failover = session.failover
-        failover.unanswered = None
+        if failover.unanswered and failover.unanswered[0] is attempt:
+            failover.unanswered = None
         if Pin.of(attempt) == failover.candidate:
             failover.candidate = None
             if not failure.is_upstreams_own:
@@ -124,7 +123,7 @@ class Pinning:
         """The session's upstream. It is given another if that is lost, or has failed before it settled."""
         pinned, failover = self.pool.upstreams.get(session.pin.upstream or ""), session.failover
         if failover.strikes and not session.first_site:
-            if any(_may_yet_answer(job, attempt, now) for attempt in failover.first_attempts):
+            if any(_may_yet_answer(job, attempt, now) for attempt in failover.running):
                 return Wait(now + POLL)  # One of those could still settle it where it is.
             pinned = None
         lost = self._why_lost(job, session, pinned) if pinned else "is no longer listed"
@@ -141,8 +140,9 @@ class Pinning:
     def _begin(self, job: Job, session: Session, pinned: Upstream, now: float) -> Attempt | Wait:
         """An attempt through the pin, or through a candidate if the pin has failed often enough."""
         failover = session.failover
-        on_pin = [a for a in job.attempts if Pin.of(a) == session.pin and not _was_free(a)]
-        if on_pin and (failure := on_pin[-1].failure):
+        counted = (a for a in job.attempts if a.failure and a.failure.kind.retry is not Retry.FREE)
+        on_pin = [attempt for attempt in counted if Pin.of(attempt) == session.pin]
+        if failure := on_pin and on_pin[-1].failure:
             if _may_move(job, session, pinned, failure, now):
                 return self._try_candidate(job, session, pinned, failure, now)
             if len(on_pin) > 1 and failure.kind is not Kind.PROXY_THROTTLED:
@@ -172,7 +172,7 @@ class Pinning:
         has_reported = job.site.name in session.blocked_on if session.strict else pinned.id in session.avoid
         if reason == Kind.TARGET_BLOCKED and has_reported:
             return f"is blocked by {job.site.name}"
-        is_distrusted = reason in DISTRUSTED or (pinned.health.reason in DISTRUSTED and pinned.health.until)
+        is_distrusted = reason in DISTRUSTED or pinned.health.reason in DISTRUSTED
         return "gives wrong pages" if is_distrusted and not session.strict else None
 
     def _try_candidate(
@@ -242,18 +242,16 @@ def _may_move(job: Job, session: Session, pinned: Upstream, failure: Failure, no
 
 def _did_better(attempt: Attempt, failover: Failover) -> bool:
     """The same error, or an answer nearly as late as the pin's timeout, shows nothing against the pin."""
-    is_same_error = attempt.failure and failover.failure and attempt.failure.status == failover.failure.status
+    assert failover.failure
+    is_same_error = attempt.failure and attempt.failure.status == failover.failure.status
     return not is_same_error and 2 * attempt.took < failover.waited
 
 
 def _predates_recovery(job: Job, failover: Failover) -> bool:
     """Whether the pin's failures may be those of an outage of the site, which has since ended."""
-    is_own = failover.failure is not None and failover.failure.is_upstreams_own
-    return failover.struck_at <= job.site.outage_ended_at and not is_own
-
-
-def _was_free(attempt: Attempt) -> bool:
-    return attempt.failure is not None and attempt.failure.kind.retry is Retry.FREE
+    if failover.failure is None or failover.failure.is_upstreams_own:
+        return False
+    return failover.struck_at <= job.site.outage_ended_at
 
 
 def _may_yet_answer(job: Job, attempt: Attempt, now: float) -> bool:

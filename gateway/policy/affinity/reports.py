@@ -9,7 +9,7 @@ from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import CloseTunnels
 from gateway.policy.model.failures import REPORTED, Failure, Kind, Refused, Stage, printable
 from gateway.policy.model.job import Site
-from gateway.policy.model.session import Session
+from gateway.policy.model.session import Pin, Session
 from gateway.policy.model.upstream import Upstream
 from gateway.policy.pool.sites import Sites
 from gateway.policy.pool.stats import Stats
@@ -48,7 +48,7 @@ class Reports:
         job = self.stats.find(id)
         if job is None or (carrier := job.carrier) is None:
             raise Refused(404, f"request '{printable(id, 60)}' is unknown, or no upstream carried it")
-        has_stayed = job.session and job.session.pin == (carrier.upstream.id, carrier.exit)
+        has_stayed = job.session and job.session.pin == Pin.of(carrier)
         self.env.emit(CloseTunnels(request=id))
         site, session = self.sites.of(host or job.host), job.session if has_stayed else None
         return self._block(site, carrier.upstream, retry_after, carrier.began, session)
@@ -59,9 +59,8 @@ class Reports:
         failure = Failure(Kind.TARGET_BLOCKED, Stage.TUNNEL, REPORTED, retry_after=retry_after)
         self.stats.count(site, failure)
         self.attribution.blocked(site, upstream, failure, began)
-        on_pair = CloseTunnels(
-            session="", site=site.name, upstreams=frozenset(self.pool.sharing_exit(upstream))
-        )
+        blocked = frozenset(self.pool.sharing_exit(upstream))
+        on_pair = CloseTunnels(session="", site=site.name, upstreams=blocked)
         if not (session and upstream.spec.rotating):
             self.env.emit(on_pair)
         if session and session.strict:

@@ -41,11 +41,10 @@ class Sessions:
 
     def join(self, job: Job, name: str) -> Session:
         session, site, strict = self._use(name, job.began), job.site.name, job.options.strict
-        if job.login and session.is_stored:
-            session.is_stored, session.claimed = False, True
-            if job.login.pin.upstream:
-                self.move(session, job.login.pin)
-                session.first_site = site
+        session.is_stored = not job.login
+        if job.login and job.login.pin.upstream and not session.version:
+            self.move(session, job.login.pin)
+            session.first_site = site
         pinned = self._pool.upstreams.get(session.pin.upstream or "")
         # A missing upstream may be in a list that has not been read yet.
         may_return = session.first_site and self._pool.awaited and not strict
@@ -121,10 +120,8 @@ class Sessions:
             left = self._pool.sharing_exit(pinned)
             session.avoid = (*(id for id in session.avoid if id not in left), *left)[-MAX_AVOIDED:]
         if reported:
-            session.visited, session.reports_from = (
-                frozenset(),
-                now + LATE_REPORTS if session.active > 1 else now,
-            )
+            session.visited = frozenset()
+            session.reports_from = now + LATE_REPORTS if session.active > 1 else now
         session.used_at = now
         self.move(session, Pin(None, self._env.new_exit()))
         if session.active:
@@ -132,11 +129,10 @@ class Sessions:
 
     def restore(self, stored: Session) -> None:
         """Take in a session from the store. Where two pins differ, the later version wins."""
-        main, is_side, _ = stored.name.partition(",")
+        name, is_side, _ = stored.name.partition(",")
         if is_side and stored.first_site:
-            _note_side(
-                self.by_name.get(main) or self._use(main, stored.used_at), stored.first_site, stored.name
-            )
+            main = self.by_name.get(name) or self._use(name, stored.used_at)
+            _note_side(main, stored.first_site, stored.name)
         known = self.by_name.get(stored.name, stored)
         session = self._use(stored.name, max(stored.used_at, known.used_at))
         if stored.pin.exit == session.pin.exit:
@@ -145,10 +141,8 @@ class Sessions:
             if session.active and session.first_site:
                 self._env.emit(CloseTunnels(session=session.name))
             self._set_pin(session, stored.pin, stored.version)
-            session.first_site, session.visited = (
-                stored.first_site,
-                None if stored.pin.upstream else frozenset(),
-            )
+            session.first_site = stored.first_site
+            session.visited = None if stored.pin.upstream else frozenset()
         else:
             return
         session.claimed, session.saved_at = True, stored.used_at
@@ -162,7 +156,7 @@ class Sessions:
             if oldest.active:  # An open tunnel keeps it alive.
                 self._save(self._use(oldest.name, now))
             else:
-                self._count(self._expiring.pop(oldest.name), -1)
+                self.forget(oldest.name)
 
     def _use(self, name: str, now: float) -> Session:
         session = self._expiring.get(name) or self._lasting.get(name) or Session(name, now)
@@ -184,7 +178,7 @@ class Sessions:
         table[session.name] = session
         table.move_to_end(session.name)
         if len(self._expiring) > MAX_SESSIONS:
-            self._count(self._expiring.popitem(last=False)[1], -1)
+            self.forget(next(iter(self._expiring)))
 
     def _set_pin(self, session: Session, pin: Pin, version: int) -> None:
         is_kept = self.by_name.get(session.name) is session  # A job may outlive its session's place here.

@@ -28,8 +28,7 @@ class Caps:
     def accepted(self, attempt: Attempt) -> None:
         vendor = attempt.upstream.vendor
         vendor.refused_by = ()
-        if attempt.beside > vendor.most_accepted:
-            vendor.most_accepted = attempt.beside
+        vendor.most_accepted = max(vendor.most_accepted, attempt.beside)
 
     def explain(self, job: Job, attempt: Attempt, failure: Failure, now: float) -> Failure:
         """A failure that shows the cap is returned as one that costs nobody, and that is tried again."""
@@ -44,10 +43,9 @@ class Caps:
         shows_cap = not is_faulty and others >= (FEWEST if is_throttle else FEWEST_UNMARKED)
         if not is_throttle and not (shows_cap and is_repeated):
             return failure
-        vendor.refused_at = now
-        if vendor not in self._throttled:
-            self._throttled.add(vendor)
-            vendor.is_wary = True
+        is_first, vendor.refused_at = not vendor.is_wary, now
+        self._throttled.add(vendor)
+        if is_first:
             self._env.emit(Throttled())
         if not shows_cap:
             return failure
@@ -60,7 +58,7 @@ class Caps:
         for vendor in list(self._throttled):
             if now >= vendor.refused_at + MEMORY:
                 self._throttled.remove(vendor)
-                vendor.cap, vendor.is_wary = inf, False
+                vendor.cap, vendor.refused_at = inf, -inf
             elif now >= vendor.raise_at and vendor.active >= vendor.cap:
                 vendor.cap += vendor.step
                 vendor.step, vendor.raise_at = 2 * vendor.step, now + NEXT_RAISE
@@ -70,11 +68,8 @@ def _may_be_a_cap(job: Job, upstream: Upstream, failure: Failure, now: float) ->
     """Some vendors say only 403 or 503, or hang up. That tells only if they serve the site too."""
     # Ports that merely share a host hang up for reasons of their own.
     hung_up = failure.kind is Kind.BAD_REPLY and failure.unclear and (upstream.account or upstream.is_lone)
-    is_refusal = failure.status in (403, 503) or bool(hung_up)
+    is_refusal = failure.status in (403, 503) or hung_up
     answer = job.site.last_answer
-    is_up = (
-        answer is not None
-        and answer.upstream.vendor is upstream.vendor
-        and now < answer.began + (answer.elapsed or 0) + 1
-    )
-    return is_refusal and is_up and failure.stage is Stage.HANDSHAKE
+    if answer is None or not is_refusal or failure.stage is not Stage.HANDSHAKE:
+        return False
+    return answer.upstream.vendor is upstream.vendor and now < answer.began + (answer.elapsed or 0) + 1

@@ -82,14 +82,9 @@ class Indexes:
 
     def view(self, filter: Filter) -> View:
         if (filter, None) not in self._views:
-            own, shared = indexes = [self._index(part) for part in _parts(filter)]
-            numbers = sorted(
-                {number for index in indexes for number in list(index.tiers) if index.has_tier(number)}
-            )
-            tiers = [
-                Tier(number, list(map(Ring, own.tiers[number], shared.tiers[number], strict=True)))
-                for number in numbers
-            ]
+            indexes = [self._index(part) for part in _parts(filter)]
+            numbers = {number for index in indexes for number in index.tiers if index.has_tier(number)}
+            tiers = [Tier(number, _rings(indexes, number)) for number in sorted(numbers)]
             self._views[filter, None] = View(tiers, indexes)
         return self._views[filter, None]
 
@@ -104,11 +99,10 @@ class Indexes:
 
     def _site_view(self, filter: Filter, site: str, view: View) -> View:
         if (filter, site) not in self._views:
-            own, shared = indexes = [self._site_index(part, site) for part in _parts(filter)]
-            tiers = []
+            indexes, tiers = [self._site_index(part, site) for part in _parts(filter)], []
             for tier in view.tiers:
-                rings = list(map(Ring, own.tiers[tier.number], shared.tiers[tier.number], strict=True))
-                tiers.append(Tier(tier.number, rings[: Standing.COOLING] + tier.rings[Standing.COOLING :]))
+                on_site = _rings(indexes, tier.number)[: Standing.COOLING]
+                tiers.append(Tier(tier.number, on_site + tier.rings[Standing.COOLING :]))
             self._views[filter, site] = View(tiers, view.indexes + indexes)
         return self._views[filter, site]
 
@@ -196,6 +190,10 @@ def _country(upstream: Upstream) -> str | None:
 def _parts(filter: Filter) -> tuple[Filter, Filter]:
     """The filters of the two indexes that make up a view."""
     return filter, Filter(filter.pool, ANY_COUNTRY) if filter.country else NOTHING
+
+
+def _rings(indexes: list[_Index], tier: int) -> list[Ring]:
+    return list(map(Ring, *(index.tiers[tier] for index in indexes), strict=True))
 
 
 def _holding(upstream: Upstream, indexes: dict[Filter, _Index]) -> list[_Index]:

@@ -31,14 +31,12 @@ class Standby:
     def pick(self, job: Job) -> Attempt | None:
         """For a job of the gateway's own, through the upstream whose turn it is."""
         for tier in self.search.indexes.view_for(job).tiers[:1]:
-            ring = tier.ready
-            if upstream := self.strategies.choose_ready(job, ring, job.began):
-                is_skipped = upstream.spec.rotating or upstream.placeholders
-                if not (is_skipped or self.strategies.less_busy(job, tier, upstream, job.began)) and (
-                    attempt := self.begin(job, upstream)
-                ):
+            if upstream := self.strategies.choose_ready(job, tier.ready, job.began):
+                is_fixed = not (upstream.spec.rotating or upstream.placeholders)
+                is_its_turn = is_fixed and not self.strategies.less_busy(job, tier, upstream, job.began)
+                if is_its_turn and (attempt := self.begin(job, upstream)):
                     return attempt
-                ring.cursor -= 1  # Its turn is left to a client's job.
+                tier.ready.cursor -= 1  # Its turn is left to a client's job.
         return None
 
     def begin(self, job: Job, upstream: Upstream) -> Attempt | None:

@@ -8,7 +8,7 @@ from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.failures import Stage
 from gateway.policy.model.job import Job
-from gateway.policy.model.session import Session
+from gateway.policy.model.session import Pin, Session
 from gateway.policy.pool.upstreams import Pool
 
 SILENCE = 5.0  # A plain request waits at least this long for its response.
@@ -23,21 +23,11 @@ class Timeouts:
     def due(self, job: Job, attempt: Attempt) -> float:
         """When to stop waiting. Ask again then, because the answer may have changed."""
         budget, due = job.budget, self._of_stage(job, attempt)
-        if budget.deadline <= budget.response or budget.deadline <= budget.connect:
+        if budget.deadline <= max(budget.response, budget.connect):
             due = min(due, self._share_of_deadline(job, attempt))
-        if (
-            job.session
-            and job.session.failover.strikes > 1
-            and self._may_leave_pin(job, job.session, attempt)
-        ):
+        if job.session and _may_leave_pin(job, job.session, attempt):
             due = min(due, attempt.stage_began + job.site.long_wait)
         return min(due, job.deadline, job.ends_at)
-
-    def _may_leave_pin(self, job: Job, session: Session, attempt: Attempt) -> bool:
-        """A pin that has failed twice gets less time, so that even an impatient client sees another tried."""
-        is_first = attempt is job.attempts[0] and (attempt.upstream.id, attempt.exit) == session.pin
-        can_retry = job.may_repeat and attempt.stage is not Stage.BODY and not session.strict
-        return is_first and can_retry and session.failover.site == job.site.name
 
     def _of_stage(self, job: Job, attempt: Attempt) -> float:
         budget, stage, began = job.budget, attempt.stage, attempt.stage_began
@@ -63,9 +53,7 @@ class Timeouts:
         if self.env.clock() < began + least:
             return least
         median = job.site.medians.get(Stage.RESPONSE)
-        has_proven = any(tier.ready for tier in self.search.indexes.view_for(job).tiers)
-        may_leave = has_proven and self.search.has_alternative(job)
-        return max(least, 8 * median.value) if median and may_leave else inf
+        return max(least, 8 * median.value) if median and self.search.has_alternative(job) else inf
 
     def _share_of_deadline(self, job: Job, attempt: Attempt) -> float:
         """Under a deadline that one stage's timeout would use up, an attempt gets half of the time left."""
@@ -80,3 +68,11 @@ class Timeouts:
         if stage in (Stage.RESPONSE, Stage.TUNNEL):
             began, median = attempt.stage_began, job.site.medians.get(stage)
         return began + max((job.deadline - began) / 2, 2 * median.value if median else 0)
+
+
+def _may_leave_pin(job: Job, session: Session, attempt: Attempt) -> bool:
+    """A pin that has failed twice gets less time, so that even an impatient client sees another tried."""
+    if session.strict or session.failover.strikes < 2 or session.failover.site != job.site.name:
+        return False
+    is_first = attempt is job.attempts[0] and Pin.of(attempt) == session.pin
+    return is_first and job.may_repeat and attempt.stage is not Stage.BODY

@@ -76,9 +76,8 @@ class Breakers[Subject: Breaker](ABC):
         old, now, backoff = breaker.health, self._env.clock(), self._backoff(failure.kind)
         cause = failure.kind, failure.stage, failure.detail
         if failure.kind is Kind.PROXY_THROTTLED:  # A vendor that says "too fast" is asked again soon.
-            return Health(
-                State.COOLING, *cause, now, now + min(failure.retry_after or 1, self._env.rules.cooldown.base)
-            )
+            wait = min(failure.retry_after or 1, self._env.rules.cooldown.base)
+            return Health(State.COOLING, *cause, now, now + wait)
         level, at_max = (old.level, old.failed_at_max) if self._backoff(old.reason) == backoff else (0, 0)
         if level and backoff.wait(level - 1) == backoff.longest:
             at_max += 1

@@ -35,7 +35,7 @@ class Login(NamedTuple):
 class Failover:
     """How close a session is to moving. Each pin has its own, which only `affinity/pinning.py` writes."""
 
-    first_attempts: tuple[Attempt, ...] = ()  # through the pin, until the session is settled
+    running: tuple[Attempt, ...] = ()  # Any of these may yet settle the session where it is.
     strikes: int = 0  # failures in a row through the pin
     struck_at: float = -inf
     failure: Failure | None = None  # the last of those

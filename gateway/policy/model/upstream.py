@@ -63,12 +63,16 @@ class Vendor(Load):
     """The upstreams of one account, or of one host if they have no login. `balancer/caps.py` writes these."""
 
     cap: float = inf  # on connections, as learned from refusals
-    is_wary: bool = False  # It has throttled lately, so no connection is kept that no client needs.
     most_accepted: int = 0  # the most connections that it has been seen to have open at once
     refused_by: tuple[str, ...] = ()  # the upstreams that have refused since one last accepted
-    refused_at: float = -inf
+    refused_at: float = -inf  # It is forgotten along with the cap.
     raise_at: float = inf
     step: int = 1
+
+    @property
+    def is_wary(self) -> bool:
+        """It has throttled lately, so no connection is kept that no client needs."""
+        return self.refused_at > -inf
 
 
 @dataclass(slots=True)

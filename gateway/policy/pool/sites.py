@@ -48,9 +48,8 @@ class Sites:
         named = {site_of(name, self._configured) for name in (target, server_name, host)}
         entries = named & self._configured.keys()
         if len(entries) > 1:
-            raise Refused(
-                421, f"the connection and its request name different sites: {', '.join(sorted(entries))}"
-            )
+            names = ", ".join(sorted(entries))
+            raise Refused(421, f"the connection and its request name different sites: {names}")
         is_address = ":" in target or target[-1].isdigit()
         return self.of(entries.pop() if entries else server_name if is_address else target)
 
