@@ -13,6 +13,7 @@ from gateway.policy.model.failures import Failure, Kind, Refused, Stage
 from gateway.policy.model.job import Wait
 from gateway.policy.model.results import Page, Transfer
 from gateway.policy.model.rules import Rules
+from gateway.policy.model.session import Lease, Pin
 from gateway.policy.model.spec import Spec
 from gateway.proxy.username import parse_options
 
@@ -45,10 +46,10 @@ class Bench:
         self.now += seconds
         self.engine.tick()
 
-    def job(self, host="site.test", user="", method="GET"):
-        job = self.engine.new_job(method, host, 80, parse_options(user))
+    def job(self, host="site.test", user="", method="GET", client=None, **fields):
+        job = replace(self.engine.new_job(method, host, 80, parse_options(user)), **fields)
         job.repeatable = method != "POST"
-        self.engine.admit(job)
+        self.engine.admit(job, client)
         return job
 
     def pick(self, job):
@@ -80,6 +81,12 @@ class Bench:
         for upstream in upstreams or self.upstreams:
             self.start(upstream, host=host).succeed()
         return self.upstreams
+
+    def lease(self, upstream, id="x", country=None):
+        self.engine.leases.set(upstream.id, Lease(id, upstream.id, "me", 60, self.now + 60, country))
+
+    def pin(self, name, upstream):
+        self.engine.sessions.move(self.job(user=f"session-{name}").session, Pin(upstream.id, "1"))
 
     def block(self, upstream, host="site.test", retry_after=None):
         self.engine.reports.by_upstream(upstream.id, host, retry_after)
@@ -140,6 +147,13 @@ class Request:
         self.bench.now += seconds
         error = status and Failure(kind, Stage.RESPONSE, "simulated", status, retry_after)
         self.engine.answered(self.job, self.attempt, error)
+        return self
+
+    def refuse(self, status=403, seconds=0.01):
+        """The site blocks it. By default that is with a challenge."""
+        self.bench.now += seconds
+        block = Failure(Kind.TARGET_BLOCKED, Stage.RESPONSE, "simulated", status)
+        self.engine.answered(self.job, self.attempt, block)
         return self
 
     def succeed(self, status=None, seconds=0.01, retry_after=None):

@@ -1,8 +1,8 @@
 """Switches off each rule of `gateway/policy/` in turn, and lists those without which the tests still pass.
 
 A rule is a condition, one operand of an `and` or an `or`, or a statement that has an effect. Each is switched
-off in a forked copy of one pytest process, which runs the quick tests that reach its line and then the slow
-ones. Run `make mutate`, with `ARGS=balancer/` for a part.
+off in a forked copy of one pytest process, which runs the tests that reach its line. Run `make mutate`, with
+`ARGS=balancer/` for a part.
 """
 
 import ast
@@ -14,6 +14,7 @@ import signal
 import sys
 import time
 from collections import defaultdict
+from contextlib import contextmanager
 from importlib import import_module
 from itertools import zip_longest
 from pathlib import Path
@@ -25,7 +26,7 @@ from _pytest.runner import runtestprotocol
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 POLICY = ROOT / "gateway/policy"
-SLOW = 0.03  # A test that takes more seconds than this is a simulation, and is not worth tracing.
+SLOW = 0.03  # A test that takes more seconds than this is a simulation. These go last.
 
 
 def without_each_rule(node):
@@ -93,22 +94,25 @@ def passes(item, following=None):
     return all(report.passed for report in runtestprotocol(item, log=False, nextitem=following))
 
 
-def lines_reached(item):
-    lines, folder = set(), str(POLICY)
+@contextmanager
+def lines_reached():
+    lines, monitoring, tool = set(), sys.monitoring, sys.monitoring.COVERAGE_ID
 
-    def note(frame, *_):
-        lines.add((frame.f_code.co_filename, frame.f_lineno))
-        return note
+    def note(code, line):
+        lines.add((code.co_filename, line))
+        return monitoring.DISABLE
 
-    sys.settrace(lambda frame, *_: note if frame.f_code.co_filename.startswith(folder) else None)
-    passes(item)
-    sys.settrace(None)
-    return lines
+    monitoring.use_tool_id(tool, "mutate")
+    monitoring.register_callback(tool, monitoring.events.LINE, note)
+    monitoring.set_events(tool, monitoring.events.LINE)
+    monitoring.restart_events()
+    yield lines
+    monitoring.free_tool_id(tool)
 
 
 class Tests:
     def __init__(self, items):
-        self.seconds, self.slow, self.by_line = {}, [], defaultdict(set)
+        self.seconds, self.by_line = {}, defaultdict(set)
         self.failed_at = defaultdict(float)
         for item in items:
             item._repr_failure_py = lambda *args, **options: ""  # Formatting a traceback is slow.
@@ -118,11 +122,10 @@ class Tests:
             if not passes(item):
                 pytest.exit(f"{item.nodeid} fails with no rule switched off", 2)
             self.seconds[item] = time.process_time() - began
-            if self.seconds[item] > SLOW:
-                self.slow.append(item)
-            else:
-                for line in lines_reached(item):
-                    self.by_line[line].add(item)
+            with lines_reached() as lines:
+                passes(item)
+            for line in lines:
+                self.by_line[line].add(item)
 
     def reaching(self, path, lines):
         return set().union(*(self.by_line[str(path), line] for line in lines))
@@ -164,11 +167,13 @@ class Mutation:
         for path in self.paths:
             for label, lines, function, code in mutants(path):
                 self.count += 1
-                if tests.any_fails(tests.reaching(path, lines), path, function, code):
+                reaching = tests.reaching(path, lines)
+                slow = {item for item in reaching if tests.seconds[item] > SLOW}
+                if tests.any_fails(reaching - slow, path, function, code):
                     continue
                 if label in self.excused:
                     self.equivalent.add(label)
-                elif not tests.any_fails(tests.slow, path, function, code):
+                elif not tests.any_fails(slow, path, function, code):
                     self.untested += 1
                     print(f"{path.relative_to(ROOT)}:{lines[0]} {label}", flush=True)
         return True

@@ -52,6 +52,7 @@ def test_the_endpoint_that_last_worked_is_asked_after_two_rejections():
     reject(bench, others[:1])
     assert its.next_up is None
     reject(bench, others[1:2])
+    assert its.next_up is last
     request = bench.start()
     assert (request.upstream, its.next_up, its.probe) == (last, None, None)
     request.succeed()

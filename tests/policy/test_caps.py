@@ -7,7 +7,7 @@ import pytest
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.breaker import State
 from gateway.policy.model.events import Notice, Throttled
-from gateway.policy.model.failures import Kind
+from gateway.policy.model.failures import Kind, Stage
 from gateway.policy.model.spec import Spec
 from tests.policy.bench import Bench, specs
 
@@ -23,9 +23,10 @@ def test_a_refusal_teaches_the_cap_costs_nothing_and_is_retried_when_there_is_ro
     refused = requests[-1].fail(Kind.PROXY_THROTTLED)
     assert (vendor.cap, refused.attempt.failure.kind, refused.job.spent) == (10, Kind.CONNECTION_CAP, 0)
     assert (refused.upstream.health.state, refused.next().wait) == (State.ELIGIBLE, 1)
-    assert [type(event) for event in bench.events] == [Throttled, Notice]
     requests[0].succeed()
     assert refused.next().wait is None
+    refused.fail(Kind.PROXY_THROTTLED)
+    assert [type(event) for event in bench.events] == [Throttled, Notice]
 
 
 def test_the_cap_is_raised_ever_faster_while_it_is_reached_and_then_forgotten():
@@ -100,10 +101,36 @@ def test_a_vendor_that_refuses_one_site_has_no_cap():
     assert vendor.cap == inf
 
 
-@pytest.mark.parametrize(("login", "cap"), [("al", 10), (None, inf)])
-def test_hang_ups_show_a_cap_only_within_an_account(login, cap):
-    bench = Bench([*specs(1, username=login), Spec("http", "192.0.2.0", 9, login)])
+@pytest.mark.parametrize(("login", "ports", "cap"), [("al", 2, 10), (None, 1, 10), (None, 2, inf)])
+def test_hang_ups_show_a_cap_only_within_an_account_or_at_a_lone_endpoint(login, ports, cap):
+    bench = Bench([Spec("http", "192.0.2.0", port, login) for port in range(ports)])
     bench.prove(host="site.test")
     for request in [bench.start() for _ in range(13)][:3]:
         request.fail(Kind.BAD_REPLY, unclear=True)
     assert bench.upstreams[0].vendor.cap == cap
+
+
+@pytest.mark.parametrize(
+    ("connections", "kind", "details", "cap"),
+    [
+        (7, Kind.PROXY_THROTTLED, {}, 4),
+        (10, Kind.TUNNEL_REFUSED, {"status": 503}, inf),
+        (13, Kind.TUNNEL_REFUSED, {"status": 503, "stage": Stage.RESPONSE}, inf),
+        (13, Kind.PROXY_THROTTLED, {"unclear": True}, inf),
+        (13, Kind.TUNNEL_REFUSED, {"unclear": True}, inf),
+        (13, Kind.BAD_REPLY, {}, inf),
+    ],
+)
+def test_which_refusals_show_a_cap(connections, kind, details, cap):
+    _, requests, vendor = busy(connections, 1)
+    for request in requests[:3]:
+        request.fail(kind, **details)
+    assert (vendor.cap, vendor.is_wary) == (cap, cap < inf)
+
+
+def test_a_slow_site_is_up_from_its_answer_on():
+    _, requests, vendor = busy(14, 1)
+    requests.pop().succeed(seconds=3)
+    for request in requests[:3]:
+        request.fail(Kind.TUNNEL_REFUSED, status=503)
+    assert vendor.cap == 10

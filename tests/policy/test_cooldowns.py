@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from gateway.policy.model.breaker import State
 from gateway.policy.model.failures import Failure, Kind, Stage
+from gateway.policy.model.rules import Cooldown
 from tests.policy.bench import Bench, specs
 
 MOVES = {
@@ -135,3 +136,23 @@ def test_a_job_sits_out_a_stray_rejection_from_an_endpoint_that_has_worked(prove
     request = bench.start().fail(Kind.PROXY_AUTH)
     assert bench.start().wait == 0.1
     assert request.retry().job.spent == 2 if proven else request.refusal().status == 503
+
+
+def test_each_cooldown_ends_in_its_turn():
+    bench = without_jitter()
+    for upstream in bench.upstreams:
+        bench.start(upstream).fail(seconds=5)
+    for upstream in bench.upstreams:
+        bench.wait(5)
+        assert upstream.health.state is State.PROBE
+
+
+def test_the_first_failure_is_no_failed_probe_even_if_its_cooldown_is_the_longest():
+    bench = Bench(specs(2), cooldown=Cooldown(max=10, disable_after=1))
+    assert trip(bench, Kind.WRONG_ANSWER) <= 10
+
+
+def test_an_eligible_upstream_has_nothing_to_recover_from():
+    bench = Bench(specs(1))
+    bench.engine.cooldowns.recover(bench.upstreams[0], bench.now, "")
+    assert not bench.events

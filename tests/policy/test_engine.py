@@ -205,3 +205,11 @@ def test_the_site_that_was_used_longest_ago_is_forgotten_first(monkeypatch):
 
 def test_a_job_whose_attempt_was_dropped_may_have_another():
     assert Bench(specs(2)).start().drop().next().job.spent == 2
+
+
+def test_an_endpoint_is_lone_while_no_other_is_listed_in_its_pool():
+    bench = Bench(specs(2))
+    first = bench.upstreams[0]
+    for others, is_lone in (specs(1, 1, pool="dc"), True), (specs(1, 1), False), ([], True):
+        bench.load([first.spec, *others])
+        assert first.is_lone == is_lone

@@ -7,7 +7,6 @@ import pytest
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.failures import Failure, Kind, Stage
 from gateway.policy.model.rules import Budget
-from gateway.policy.model.session import Lease
 from gateway.policy.model.upstream import POOR
 from tests.policy.bench import Bench, specs
 
@@ -57,9 +56,7 @@ def test_a_new_site_goes_by_the_pools_times_and_a_new_pool_waits_a_second():
 
 def test_sessions_leases_and_spent_budgets_get_none():
     bench = warm()
-    bench.engine.leases.set(
-        bench.upstreams[0].id, Lease("x", bench.upstreams[0].id, "me", 60, bench.now + 60)
-    )
+    bench.lease(bench.upstreams[0])
     assert [consider(late(bench, user=user)) for user in ("session-a", "lease-x")] == [inf, inf]
     bench.load(specs(4), budget=Budget(attempts=1))
     assert consider(late(bench)) == inf

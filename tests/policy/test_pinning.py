@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import replace
-from math import inf
 
 import pytest
 
@@ -10,7 +9,6 @@ from gateway.policy.model.failures import Failure, Kind, Stage
 from gateway.policy.model.job import Claim
 from gateway.policy.model.options import EVERYTHING
 from gateway.policy.model.rules import SiteRule
-from gateway.policy.model.session import Lease, Pin
 from gateway.policy.model.upstream import Standing
 from tests.policy.bench import Bench, specs
 
@@ -40,7 +38,7 @@ def test_a_new_session_takes_the_least_shared_upstream_unless_that_is_in_doubt()
     bench = Bench(specs(4))
     crowded, shared, poor, probed = bench.prove()
     for n, upstream in enumerate([crowded, crowded, shared]):
-        bench.engine.sessions.move(bench.job(user=f"session-{n}").session, Pin(upstream.id, "1"))
+        bench.pin(n, upstream)
     bench.start(poor).fail(Kind.BODY_CUT)
     bench.start(probed).send().fail(Kind.PROXY_THROTTLED)
     probed.score.error_rate = 0
@@ -201,7 +199,7 @@ def pause(bench, pin, kind=Kind.PROXY_AUTH):
 
 LOSSES = {
     "is disabled": lambda bench, pin: bench.engine.set_disabled(pin, True),
-    "is leased": lambda bench, pin: bench.engine.leases.set(pin.id, Lease("x", pin.id, "me", 9, inf)),
+    "is leased": lambda bench, pin: bench.lease(pin),
     "is no longer listed": lambda bench, pin: bench.load([u.spec for u in bench.upstreams if u is not pin]),
     "has its account paused (proxy_auth)": pause,
 }
@@ -310,6 +308,35 @@ def test_a_late_result_through_a_former_pin_changes_nothing():
     assert (session.first_site, session.failover.strikes) == (None, 1)
 
 
+def test_a_late_failure_through_a_former_pin_does_not_move_the_new_one():
+    bench = Bench(specs(3))
+    early = bench.start(user="session-a")
+    bench.engine.sessions.end("a")
+    pin = bench.start(user="session-a").drop().upstream
+    early.fail()
+    assert bench.start(user="session-a").upstream is pin
+
+
+def test_first_requests_agree_on_an_upstream_even_if_the_session_has_reported_them_all():
+    bench, _ = settled(2)
+    for _ in range(2):
+        bench.engine.reports.by_session("a", "site.test", None)
+        first = bench.start(user="session-a")
+    assert bench.start(user="session-a").upstream is first.upstream
+
+
+def test_a_stale_connection_is_no_failure_of_the_pin():
+    bench, pin = settled()
+    request = bench.start(user="session-a").fail(Kind.STALE_CONNECTION).next()
+    assert (request.wait, request.fail().retry().upstream) == (None, pin)
+
+
+def test_a_session_leaves_an_upstream_that_is_distrusted_everywhere():
+    bench, pin = settled()
+    bench.start(pin, host="other.test").fail(Kind.WRONG_ANSWER)
+    assert bench.start(user="session-a").upstream is not pin
+
+
 def test_a_failure_just_after_a_success_counts():
     bench, _ = settled()
     bench.start(user="session-a").fail(Kind.TUNNEL_SILENT)
@@ -385,7 +412,10 @@ def test_several_broken_upstreams_are_not_an_outage_of_the_site(sessions, site_i
 
 
 def test_sessions_on_broken_upstreams_do_not_try_each_others():
-    bench = Bench(specs(9))
-    pins = [bench.serve(user=f"session-{n}") for n in range(3)]
-    bench.wait(5)
-    assert fail_twice(bench, Kind.TUNNEL_REFUSED, "session-0").retry().upstream not in pins
+    bench = Bench(specs(3))
+    _, broken, shared = bench.prove()
+    for name, upstream in zip("abcd", [*bench.upstreams, shared], strict=True):
+        bench.pin(name, upstream)
+        bench.serve(user=f"session-{name}")
+    bench.start(broken).fail(Kind.TUNNEL_REFUSED)
+    assert fail_twice(bench, Kind.TUNNEL_REFUSED).retry().upstream is shared

@@ -8,7 +8,6 @@ import pytest
 from gateway.policy.model.breaker import HEALTHY, State
 from gateway.policy.model.events import BlockChanged, CloseTunnels, Transition
 from gateway.policy.model.results import Outcome, Page, Transfer
-from gateway.policy.model.session import Pin
 from gateway.policy.model.upstream import POOR
 from tests.policy.bench import Bench, Request, specs, states
 
@@ -206,7 +205,7 @@ def test_a_tunnel_that_is_cut_after_the_handshake_is_broken_even_with_no_peer():
 
 def test_a_session_leaves_a_distrusted_upstream_unless_it_is_strict(bench):
     for name in "ab":
-        bench.engine.sessions.move(bench.job(user=f"session-{name}").session, Pin(bench.upstreams[0].id, "1"))
+        bench.pin(name, bench.upstreams[0])
         bench.serve(user=f"session-{name}", host="1.test")
     first = fault(bench, 3).upstream
     assert bench.start(user="session-b,strict", host="0.test").upstream is first

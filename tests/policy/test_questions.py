@@ -3,7 +3,7 @@
 import pytest
 
 from gateway.policy.model.breaker import State
-from gateway.policy.model.failures import Kind
+from gateway.policy.model.failures import Failure, Kind, Stage
 from gateway.policy.model.results import Answer, Page
 from gateway.policy.model.rules import PoolRule
 from gateway.policy.model.upstream import Standing
@@ -57,7 +57,34 @@ def test_an_upstream_that_stands_out_is_asked_once_in_ten_minutes(results):
 
 @pytest.mark.parametrize("options", [{"pool": "paid"}, {"rotating": True}, {"pool": "alone"}])
 def test_priced_rotating_and_lone_upstreams_are_not_asked(options):
-    assert suspected(**options)[1] == []
+    assert suspected(lambda request: request.page(502), **options)[1] == []
+
+
+def pause_its_account(bench, upstream):
+    bench.engine.accounts.trip(upstream.account, Failure(Kind.PROXY_AUTH, Stage.HANDSHAKE, ""), bench.now)
+
+
+@pytest.mark.parametrize("withhold", [Bench.lease, pause_its_account])
+def test_one_that_is_leased_or_paused_is_not_asked_again(withhold):
+    bench, [(upstream, question)] = suspected(username="al")
+    bench.engine.questions.answered(upstream, question, PAGE, [FAILS])
+    bench.wait(60)
+    withhold(bench, upstream)
+    assert bench.engine.questions.due() == []
+
+
+def test_questions_are_rationed():
+    bench = Bench(specs(201))
+    bench.prove(*bench.upstreams[:60])
+    assert (len(bench.engine.questions.due()), bench.engine.questions.count) == (50, 50)
+    bench.wait(1)
+    assert len(bench.engine.questions.due()) == 5
+
+
+def test_peers_are_asked_after_a_wrong_answer_and_not_after_a_right_one_or_none():
+    bench, [(_, question)] = suspected()
+    needs = [bench.engine.questions.needs_peers(question, each) for each in (PAGE, FAILS, Answer(True), None)]
+    assert needs == [True, False, False, False]
 
 
 def test_peers_are_others_that_are_free_to_ask():
@@ -90,6 +117,7 @@ def test_one_that_failed_is_asked_again_before_any_client_is_sent_through_it():
     for level, answer in (1, PAGE), (2, None):
         questions.answered(upstream, question, answer, [FAILS])
         assert (upstream.health.level, questions.due()) == (level, [])
+        assert upstream.health.detail == "it answered 200 for a host that does not exist, unlike its peers"
         bench.wait(120)
         assert (upstream.standing, questions.due()) == (Standing.COOLING, [(upstream, question)])
     questions.answered(upstream, question, FAILS, [])
@@ -117,7 +145,8 @@ def test_an_error_that_it_gives_for_any_host_is_its_own_until_it_gives_a_page(st
     bench, [(upstream, question)] = suspected(lambda request: request.page(status), user="session-a")
     answer = Answer(True, page=Page(*own, 0))
     assert bench.engine.questions.needs_peers(question, answer) == (status == own[0] == 403)
-    bench.engine.questions.answered(upstream, question, answer, [Answer(True, page=Page(peer, 0, 0))])
+    peers = [Answer(True, page=Page(peer, 0, 0)), Answer(True)]
+    bench.engine.questions.answered(upstream, question, answer, peers)
     assert (upstream.trust.own_error is not None) == is_own
     bench.start(upstream).page()
     assert upstream.trust.own_error is None
@@ -138,3 +167,9 @@ def test_once_one_has_answered_wrongly_the_others_are_asked_too():
     bench.engine.questions.answered(upstream, question, PAGE, [FAILS])
     bench.start(bench.upstreams[1]).page()
     assert [asked for asked, _ in bench.engine.questions.due()] == [bench.upstreams[1]]
+
+
+def test_outside_a_session_a_5xx_for_any_host_is_only_what_proxies_say_of_a_site_that_is_down():
+    bench, [(upstream, question)] = suspected(lambda request: request.page(502))
+    bench.engine.questions.answered(upstream, question, Answer(True, page=question.page), [])
+    assert upstream.trust.own_error is None

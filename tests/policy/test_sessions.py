@@ -258,3 +258,11 @@ def test_a_report_finds_a_stored_side_session(bench, side_first):
         bench.engine.sessions.restore(row)
     assert bench.engine.reports.by_session("a", "dc.test", None).upstream == side.id
     assert (bench.serve(user="session-a"), "b" in bench.engine.sessions.by_name) == (main, False)
+
+
+def test_a_stored_side_session_does_not_age_its_main_one(bench):
+    bench.serve(user="session-a")
+    side = stored(bench, bench.upstreams[3], 1, first_site="dc.test")
+    bench.engine.sessions.restore(replace(side, name="a,dc,", used_at=bench.now - 1000))
+    bench.wait(1000)
+    assert "a" in bench.engine.sessions.by_name

@@ -4,7 +4,6 @@ import pytest
 
 from gateway.policy.model.options import EVERYTHING, Filter
 from gateway.policy.model.rules import PoolRule, SiteRule
-from gateway.policy.model.session import Lease
 from tests.policy.bench import Bench, specs
 
 
@@ -21,7 +20,7 @@ def test_which_jobs_may_take_one():
     def suits(**request):
         return bench.engine.standby.suits(bench.job(**request))
 
-    bench.engine.leases.set(first.id, Lease("x", first.id, "me", 60, bench.now + 60))
+    bench.lease(first)
     assert [suits(), suits(user="session-a"), suits(user="lease-x"), suits(host="paced.test")] == [
         True,
         False,
@@ -96,3 +95,34 @@ def test_new_upstreams_get_their_turn_before_a_standby():
     bench.prove(bench.upstreams[0])
     assert bench.engine.explore(bench.job()).upstream is bench.upstreams[1]
     assert bench.engine.explore(bench.job()) is None
+
+
+def test_a_lone_endpoint_has_standbys_only_for_decrypted_requests():
+    bench = Bench(specs(1))
+    assert [bench.engine.standby.suits(bench.job(server_name=name)) for name in (None, "a")] == [False, True]
+
+
+@pytest.mark.parametrize(("login", "at_first", "later"), [("al", 4, 3), (None, 9, 9)])
+def test_an_accounts_standbys_grow_a_few_beyond_what_it_has_accepted(login, at_first, later):
+    bench = Bench(specs(1, username=login))
+    bench.prove()
+    opening = [(job, attempt) for job, attempt in (pick(bench) for _ in range(9)) if attempt]
+    for job, attempt in reversed(opening):
+        bench.engine.opened(job, attempt)
+    assert (len(opening), sum(bool(pick(bench)[1]) for _ in range(9))) == (at_first, later)
+
+
+def test_none_is_opened_through_an_endpoint_that_is_cooling():
+    bench = Bench(specs(1))
+    [upstream] = bench.prove()
+    bench.start().fail()
+    assert bench.engine.standby.begin(bench.job(), upstream) is None
+
+
+def test_in_a_burst_from_cold_the_first_upstream_to_answer_gets_no_more():
+    bench = Bench(specs(2))
+    [first, new] = bench.upstreams
+    bench.prove(first)
+    for upstream in [first] * 8 + [new]:
+        bench.start(upstream)
+    assert pick(bench)[1] is None

@@ -4,7 +4,6 @@ import pytest
 
 from gateway.policy.model.failures import Kind, Stage
 from gateway.policy.model.rules import Budget
-from gateway.policy.model.session import Lease
 from tests.policy.bench import Bench, Request, specs
 
 
@@ -65,7 +64,7 @@ def test_a_plain_request_leaves_an_upstream_early_if_the_site_is_quick(change, d
     bench.start(proven).succeed(seconds=1)
     bench.engine.set_disabled(proven, change == "no other")
     if change == "lease":
-        bench.engine.leases.set(new.id, Lease("x", new.id, "me", 60, bench.now + 60))
+        bench.lease(new)
     request = bench.start(
         proven if change == "proven" else new,
         host="new.test" if change == "new site" else "site.test",
@@ -101,7 +100,7 @@ def test_an_attempt_gets_at_least_twice_the_sites_usual_time():
 def test_an_attempt_that_no_other_could_follow_gets_the_whole_deadline():
     bench = short()
     first, second, third = bench.upstreams
-    bench.engine.leases.set(third.id, Lease("x", third.id, "me", 60, bench.now + 60))
+    bench.lease(third)
     requests = [
         short(specs(1)).start(),
         short(attempts=1).start(),
@@ -134,3 +133,15 @@ def test_a_slow_page_is_fetched_twice_and_the_second_time_where_the_site_last_wo
     request = bench.start(bench.upstreams[0]).send().fail(Kind.RESPONSE_TIMEOUT, 5, timed_out=True)
     assert (request.next().upstream, request.send().due) == (last, 20)
     assert "slow through two" in str(request.fail(Kind.RESPONSE_TIMEOUT, 20, timed_out=True).refusal())
+
+
+@pytest.mark.parametrize("budget", [Budget(deadline=8, connect=8, response=1), Budget(deadline=8)])
+def test_the_deadline_is_shared_if_either_timeout_would_use_it_up(budget):
+    assert Bench(specs(2), budget=budget).start().due == 4
+
+
+def test_our_own_tls_handshake_gets_no_longer_than_a_connect():
+    bench = Bench(specs(2))
+    request = bench.start(server_name="site.test").open()
+    bench.wait(5)
+    assert request.due == 0

@@ -1,0 +1,40 @@
+"""Which site, and so which rule, a request has."""
+
+import pytest
+
+from gateway.policy.model.failures import Refused
+from gateway.policy.model.rules import SiteRule
+from tests.policy.bench import Bench
+
+OPENED, PACED = SiteRule(intercept=True), SiteRule(min_interval=1)
+
+
+def test_the_default_rule_reaches_known_and_new_sites_that_have_no_entry():
+    bench = Bench([], sites={"bank.test": PACED})
+    sites = bench.engine.sites
+    known = sites.of("known.test")
+    assert not sites.intercepts
+    bench.load([], other_sites=OPENED)
+    assert known.rule is sites.of("new.test").rule is sites.rule_of("unseen.test") is OPENED
+    assert (sites.rule_of("www.bank.test"), sites.intercepts) == (PACED, True)
+
+
+@pytest.mark.parametrize(
+    ("names", "site"),
+    [
+        (("bank.test", "a.test", "b.test"), "bank.test"),
+        (("a.test", "www.bank.test", "b.test"), "bank.test"),
+        (("a.test", "b.test", "bank.test"), "bank.test"),
+        (("a.test", "b.test", "c.test"), "a.test"),
+        (("192.0.2.1", "b.test", "c.test"), "b.test"),
+        (("2001:db8::a", "b.test", "c.test"), "b.test"),
+    ],
+)
+def test_a_decrypted_request_has_the_entry_of_any_of_its_names_or_else_its_targets_name(names, site):
+    assert Bench([], sites={"bank.test": PACED}).engine.sites.among(*names).name == site
+
+
+def test_one_that_names_two_entries_is_refused():
+    sites = Bench([], sites={"a.test": PACED, "b.test": OPENED}).engine.sites
+    with pytest.raises(Refused, match=r"different sites: a\.test, b\.test"):
+        sites.among("a.test", "a.test", "b.test")
