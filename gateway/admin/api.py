@@ -142,8 +142,12 @@ async def one_request(request: web.Request) -> web.Response:
 
 @routes.get("/api/v1/sites")
 async def sites(request: web.Request) -> web.Response:
-    engine, page = request.app[BACKEND].engine, inputs.query(request, inputs.Page)
-    seen = [site for site in engine.sites.all() if site.requests or site.blocks]
+    engine, page = request.app[BACKEND].engine, inputs.query(request, inputs.SitesQuery)
+    seen = [
+        site
+        for site in engine.sites.all()
+        if views.pace(site) or (not page.paced and (site.requests or site.blocks))
+    ]
     top = heapq.nlargest(page.end, seen, key=lambda site: (site.failures + site.blocks, site.requests))
     return await listing.page("sites", page.of(top), partial(views.site, engine), len(seen))
 

@@ -45,6 +45,10 @@ class RequestsQuery(Page):
     failed: bool = False
 
 
+class SitesQuery(Page):
+    paced: bool = False
+
+
 class BlocksQuery(Page):
     site: str | None = None
 

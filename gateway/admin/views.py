@@ -130,9 +130,14 @@ def site(engine: Engine, site: Site) -> Json:
         "failures": site.failures,
         "blocks": site.blocks,
         "blocked_upstreams": len(cooling(engine, blocks.values())),
+        "pace": pace(site),
         "bytes": site.bytes,
         "cost": site.cost,
     }
+
+
+def pace(site: Site) -> float | None:
+    return round(site.pace.gap, 3) or None
 
 
 def site_rule(rule: SiteRule) -> Json:

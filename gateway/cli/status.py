@@ -11,7 +11,7 @@ from gateway.policy.model.breaker import State
 from gateway.policy.model.spec import authority
 
 TABLE_ROWS, JSON_ROWS = 30, 1000
-PREVIEW_ROWS = 5  # Only this many sessions, leases and blocks are listed.
+PREVIEW_ROWS = 5  # Only this many sessions, leases, blocks and paces are listed.
 
 
 @with_gateway
@@ -97,6 +97,12 @@ def _show_usage(gateway: Transport, summary: Json) -> None:
         ("Upstream", "Blocked on", "Reason", ">Left"),
         [(b["upstream"], b["site"], b["reason"], show.duration(b["seconds_left"])) for b in first("blocks")],
         summary["blocks"],
+    )
+    paced = gateway.call("GET", "sites", paced="true", limit=PREVIEW_ROWS, timeout=READ_TIMEOUT)
+    show.table(
+        ("Paced site", ">Between an exit's requests"),
+        [(site["site"], show.milliseconds(1000 * site["pace"])) for site in paced["sites"]],
+        paced["total"],
     )
     show.table(
         ("Pool", ">Today", ">Daily limit", ">Cost today", ">In all", ">Cost in all", ""),

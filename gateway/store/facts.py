@@ -14,6 +14,8 @@ from gateway.store.database import Transaction
 
 HEALTH, TOTALS, BLOCK, PAUSE, IMPORT = "health", "record", "block", "pause", "import"
 DISABLE = "hold"  # This is stored apart from health, so that no cooldown overwrites it.
+PACE = "pace"  # This is read only at a start. A running gateway goes by the refusals that it meets.
+KEEP_PACE = 6 * 3600  # Time alone has shortened a pace to next to nothing by then.
 
 Body = records.Body | None
 Key = tuple[str, str]  # A fact is identified by its kind and its key.
@@ -36,6 +38,8 @@ def _expiry(kind: str, body: Body, now: float) -> float | None:
     """What an operator set never expires."""
     if kind == BLOCK:
         return max(now, body["until"] if body else now) + 7200
+    if kind == PACE:
+        return now + KEEP_PACE
     return None if body and kind in (DISABLE, IMPORT) else now + KEEP_UNLISTED
 
 
@@ -51,6 +55,9 @@ def dump(engine: Engine, tx: Transaction, kind: str, key: str) -> Body:
     if kind == PAUSE:
         account = engine.pool.accounts.get(key)
         return records.dump_pause(tx, account.health) if account and account.paused else None
+    if kind == PACE:
+        pace = engine.sites.of(key).pace
+        return records.dump_pace(tx, pace) if pace.gap else None
     snapshot = engine.pool.snapshot(key)
     health = snapshot.health
     if kind == TOTALS:
@@ -71,6 +78,9 @@ def load(engine: Engine, tx: Transaction, kind: str, key: str, body: Body) -> No
         if body or key in engine.pool.accounts:
             health = records.load_pause(tx, body, rules) if body else HEALTHY
             engine.accounts.set(engine.pool.account(key), health, announce=False)
+    elif kind == PACE:
+        if body:
+            engine.pacing.restore(engine.sites.of(key), *records.load_pace(tx, body))
     else:
         _load_upstream(engine, tx, kind, key, body)
 

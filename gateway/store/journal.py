@@ -11,6 +11,7 @@ from gateway.policy.model.events import (
     AccountChanged,
     BlockChanged,
     Event,
+    PaceChanged,
     SessionChanged,
     Transition,
     Unlisted,
@@ -58,6 +59,8 @@ class Journal:
                     self.facts[facts.DISABLE, id] = None
             case BlockChanged(site, upstream_id):
                 self.facts[facts.BLOCK, facts.block_key(site, upstream_id)] = None
+            case PaceChanged(site):
+                self.facts[facts.PACE, site] = None
             case AccountChanged(key):
                 self.facts[facts.PAUSE, key] = None
             case Unlisted(upstream_id, enabled):
@@ -70,6 +73,12 @@ class Journal:
         self._note_facts(facts.HEALTH, (id for id, upstream in known.items() if upstream.health.until))
         self._note_facts(facts.BLOCK, (facts.block_key(*pair) for pair in engine.blocks.oldest_first))
         self._note_facts(facts.PAUSE, (account.key for account in engine.accounts.paused))
+        self.note_paces()
+
+    def note_paces(self) -> None:
+        """Pages shorten a pace with no event. One that was only loaded may since have been stored anew."""
+        sites = self._engine.sites.all()
+        self._note_facts(facts.PACE, (site.name for site in sites if site.pace.gap and site.requests))
 
     def note_counters(self, *, flush_all: bool = False) -> None:
         """Queue a limited number of totals. Gateways divide the limit, since each reads them all."""

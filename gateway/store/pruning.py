@@ -12,6 +12,7 @@ from gateway.store.database import NEVER_EXPIRES, Database, Transaction
 from gateway.store.journal import BATCH_SIZE, MAX_TRANSITIONS
 
 HISTORY_DAYS = 30
+MAX_PACES = 10_000
 
 
 class Cap(NamedTuple):
@@ -56,7 +57,8 @@ async def _expire_facts(tx: Transaction, engine: Engine) -> None:
 
 def _caps(engine: Engine) -> list[Cap]:
     upstreams = len(engine.pool.upstreams) + MAX_UNLISTED
-    by_kind = {facts.BLOCK: MAX_BLOCKS} | dict.fromkeys((facts.TOTALS, facts.HEALTH, facts.PAUSE), upstreams)
+    by_kind = {facts.BLOCK: MAX_BLOCKS, facts.PACE: MAX_PACES}
+    by_kind |= dict.fromkeys((facts.TOTALS, facts.HEALTH, facts.PAUSE), upstreams)
     return [
         Cap("transitions", "TRUE", "at", MAX_TRANSITIONS),
         Cap("pins", f"NOT {NEVER_EXPIRES}", "expires", MAX_SESSIONS),

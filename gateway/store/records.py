@@ -8,6 +8,7 @@ from typing import Any
 
 from gateway.policy.model.breaker import Health, State, disabled_since
 from gateway.policy.model.options import country_code
+from gateway.policy.model.pace import Pace
 from gateway.policy.model.rules import Rules
 from gateway.policy.model.spec import Spec
 from gateway.policy.model.upstream import Snapshot
@@ -52,6 +53,14 @@ def dump_disable(tx: Transaction, endpoint_id: str, since: float) -> Body:
 
 def load_disable(tx: Transaction, body: Body) -> tuple[str, Health]:
     return body["seat"], disabled_since(tx.to_monotonic(body["since"], 0))
+
+
+def dump_pace(tx: Transaction, pace: Pace) -> Body:
+    return {"gap": pace.gap, "at": tx.to_utc(pace.aged_at)}
+
+
+def load_pace(tx: Transaction, body: Body) -> tuple[float, float]:
+    return body["gap"], tx.to_monotonic(body["at"], 0)
 
 
 def dump_totals(snapshot: Snapshot) -> Body:

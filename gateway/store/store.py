@@ -98,6 +98,7 @@ class Store:
     async def close(self) -> None:
         try:
             self._journal.note_counters(flush_all=True)
+            self._journal.note_paces()
             await self._flush()
             if self._env.shared:
                 await self._presence.leave()
@@ -188,7 +189,7 @@ class Store:
                 await self._journal.read_usage(tx)
         if self._env.shared and number % PRESENCE_EVERY == 0:
             await self._presence.renew()
-        if self.is_leader and number % PRUNE_EVERY == 0:
+        if self.is_leader and number % PRUNE_EVERY == 1:  # A `run` may not last until a later sync.
             await prune(self._database, self._engine)
 
     async def _recover(self) -> None:
@@ -216,6 +217,8 @@ class Store:
             body = text and json.loads(text)
             if kind == facts.IMPORT:
                 self._load_import(key, body)
+            elif kind == facts.PACE and self._last_revision >= 0:
+                continue
             elif (kind, key) not in self._journal.facts:  # An unwritten fact of ours is newer.
                 facts.load(engine, tx, kind, key, body)
         async for row in _cooperatively(

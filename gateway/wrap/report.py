@@ -1,5 +1,6 @@
 """What `run` says on standard error, which it shares with the command: a few problems, and a summary."""
 
+import heapq
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from gateway.wrap.environment import EVERY_HOST
 
 FAILURES_SHOWN = 3
 PROBLEMS_SHOWN = 20
+PACES_SHOWN = 3
 
 
 def say(text: str) -> None:
@@ -58,6 +60,11 @@ def summary(engine: Engine) -> Iterator[str]:
     if errors := stats.outcomes[Outcome.SITE_ERROR]:
         counts.append(_count(errors, "site error"))
     yield ", ".join([*counts, f"{failed:,} failed"])
+    paced = [site for site in sites if site.requests and site.pace.gap]
+    for site in heapq.nlargest(PACES_SHOWN, paced, key=lambda site: site.requests):
+        yield f"learned pace for {site.name}: {site.pace.gap:.3g} s between one exit's requests"
+    if len(paced) > PACES_SHOWN:
+        yield f"learned a pace for {_count(len(paced) - PACES_SHOWN, 'more site')}"
 
 
 def _count(number: int, noun: str) -> str:

@@ -76,8 +76,8 @@ async def test_requests_can_be_narrowed_to_the_failed(used):
 
 async def test_sites_blocks_and_sessions(used):
     sites = (await used.api("/sites")).json["sites"]
-    figures = [some(site, "site", "requests", "blocks", "blocked_upstreams") for site in sites]
-    assert figures == [["other.test", 1, 1, 1], ["site.test", 2, 0, 0]]
+    figures = [some(site, "site", "requests", "blocks", "blocked_upstreams", "pace") for site in sites]
+    assert figures == [["other.test", 1, 1, 1, None], ["site.test", 2, 0, 0, None]]
     assert (await used.api("/blocks?site=other.test")).json["blocks"][0]["upstream"] == used.good
     assert (await used.api("/blocks?site=site.test")).json == {"total": 0, "blocks": []}
     [session] = (await used.api("/sessions")).json["sessions"]

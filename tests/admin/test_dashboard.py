@@ -8,6 +8,7 @@ from playwright.async_api import async_playwright, expect
 from gateway.demo.fleet import Mode
 from tests.admin.outcomes import with_broken_upstream
 from tests.kit import CHROMIUM_FLAGS, free_port, require
+from tests.store.steps import learn_pace
 
 HOSTILE = "<img src=x onerror=alert(1)><b>bold</b>"
 
@@ -97,6 +98,14 @@ async def test_traffic_shows_in_every_view_and_outside_text_stays_text(world, pa
         assert not await page.locator("#detail img, #detail b").count()
         await press(page, "Close")
         await expect(page).not_to_have_url(re.compile("#"))
+
+
+async def test_a_learned_pace_is_shown(world, page):
+    gateway = await world.gateway([await world.upstream()])
+    pace = await learn_pace(gateway, await world.site())
+    await page.goto(gateway.admin)
+    await press(page, "Sites")
+    await expect(page.locator("#rows")).to_contain_text(f"every {1000 * pace:,.0f} ms")
 
 
 async def test_a_large_pool_is_paged_and_updates_keep_focus_selection_and_scroll(world, page):

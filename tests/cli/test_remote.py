@@ -9,6 +9,7 @@ from gateway.cli import show
 from gateway.demo.fleet import Mode
 from tests.admin.outcomes import with_broken_upstream
 from tests.kit import OK, free_port
+from tests.store.steps import learn_pace
 
 EMPTY_JSON = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
 HOSTILE = "[bold red]x[/] \x1b[2J\x1b]0;title\x07"
@@ -30,6 +31,15 @@ async def test_status_shows_what_works_what_does_not_and_why(world):
     assert row.split()[2:4] == ["cooling", "connect_refused"]
     for shown in ("1 eligible, 1 cooling", "1 session, 0 leases, 1 block", "cart", "other.test", "5.0 GB"):
         assert shown in output
+
+
+async def test_status_shows_learned_paces(world):
+    gateway, site = await world.gateway([await world.upstream()]), await world.site()
+    await gateway.get(site.url(host="other.test"))
+    pace = await learn_pace(gateway, site)
+    _, output, _ = await world.cli("status", "--admin", gateway.admin)
+    assert ["site.test", f"{1000 * pace:,.0f}", "ms"] in [line.split() for line in output.splitlines()]
+    assert "other.test" not in output
 
 
 async def test_status_shows_leases_and_problems(world):

@@ -1,6 +1,7 @@
 """What `rotagate run` remembers, and how it shares a state file."""
 
 import asyncio
+import re
 import sqlite3
 from collections import Counter
 from contextlib import closing
@@ -9,6 +10,7 @@ import pytest
 from aiohttp import web
 
 from tests.kit import require, until
+from tests.store.databases import State
 
 
 @pytest.fixture
@@ -96,3 +98,27 @@ async def test_a_run_refuses_another_programs_database(world):
     config = world.write_config([await world.upstream()], state="other.db")
     code, _, errors = await world.cli("run", "-c", config, "--", "true")
     assert (code, "some other program's database" in errors) == (1, True)
+
+
+async def test_a_pace_is_in_the_summary_and_holds_in_the_next_run(world):
+    site, config = await world.site(), world.write_config(await world.upstreams(2), strategy="round_robin")
+
+    async def refuse_the_third(request):
+        return web.Response(status=429) if len(site.hits) == 3 else None
+
+    site.handler = refuse_the_third
+    for path in "/sleep/0.2?[1-3]", "/":
+        _, _, errors = await world.cli("run", "-c", config, "--", require("curl"), "-s", site.url(path))
+        said = re.search(
+            r"rotagate: learned pace for site.test: (.+) s between one exit's requests\n", errors
+        )
+        assert said and float(said[1]) > 0.05, errors
+
+
+async def test_a_short_run_prunes_the_state(world):
+    config = world.write_config([await world.upstream()], state="state.db")
+    await world.cli("run", "-c", config, "--", "true")
+    state = State(world.folder / "state.db")
+    state.sql("INSERT INTO usage VALUES (1, 'default', 'long ago', 1)")
+    await world.cli("run", "-c", config, "--", "sleep", "2")
+    assert not state.count("usage")

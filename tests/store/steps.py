@@ -91,3 +91,17 @@ async def busy_state(world, state):
 
 async def together(world, state, upstreams, how_many=2, **settings):
     return [await world.gateway(upstreams, state=state.location, **settings) for _ in range(how_many)]
+
+
+async def pace_of(gateway):
+    paced = (await call(gateway, "/sites?paced=true", "GET"))["sites"]
+    return {site["site"]: site["pace"] for site in paced}.get("site.test")
+
+
+async def learn_pace(gateway, site):
+    """A 429 means "slower" only from an exit that the site has served."""
+    await gateway.exit_for(site.url("/sleep/0.1"), user="session-paced")
+    await gateway.get(site.url("/status/429"), user="session-paced")
+    pace = await pace_of(gateway)
+    assert pace
+    return pace

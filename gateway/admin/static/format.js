@@ -11,6 +11,7 @@ export const cost = known(digits({ minimumFractionDigits: 2, maximumFractionDigi
 export const percent = known(digits({ style: "percent", maximumFractionDigits: 1 }));
 export const rate = known((value) => `${tenths(value)}/s`);
 export const milliseconds = known((value) => `${(value < 10 ? tenths : count)(value)} ms`);
+export const pace = known((seconds) => `every ${milliseconds(1000 * seconds)}`);
 
 export const bytes = known((value) => {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(1, value)) / 3));

@@ -77,6 +77,7 @@ export const sites = {
     number("Failed", "failures"),
     number("Blocks", "blocks"),
     number("Upstreams cooling", "blocked_upstreams"),
+    number("Pace", "pace", format.pace),
     number("Carried", "bytes", format.bytes),
     number("Cost", "cost", format.cost),
   ],
