@@ -14,7 +14,8 @@ Save it with `> rotagate-ca.pem`, and give the file's full path to each client:
   httpx, aiohttp, urllib  export SSL_CERT_FILE=FILE
   git                     export GIT_SSL_CAINFO=FILE
   Node                    export NODE_EXTRA_CA_CERTS=FILE
-  Chromium on Linux       certutil -d sql:$HOME/.pki/nssdb -A -t C,, -n rotagate -i FILE
+  Chromium on Linux       certutil -d sql:$HOME/.local/share/pki/nssdb -A -t C,, -n rotagate -i FILE
+                          (after its first start; if $HOME/.pki/nssdb exists, name that instead)
   Other browsers          import FILE as an authority, in their certificate settings
 
 The first four take the place of the usual roots. If some sites are not intercepted, add those roots to FILE.
