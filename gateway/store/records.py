@@ -56,7 +56,8 @@ def load_disable(tx: Transaction, body: Body) -> tuple[str, Health]:
 
 
 def dump_pace(tx: Transaction, pace: Pace) -> Body:
-    return {"gap": pace.gap, "at": tx.to_utc(pace.aged_at)}
+    """`at` is when the gap last changed, since it shortens with time from then on."""
+    return {"gap": pace.gap, "at": tx.to_utc(max(pace.slowed_at, pace.served_at))}
 
 
 def load_pace(tx: Transaction, body: Body) -> tuple[float, float]:

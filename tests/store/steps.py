@@ -82,7 +82,7 @@ async def busy_state(world, state):
     await import_(gateway, imported)
     await switch(gateway, listed[0], "disable")
     await cool(gateway, listed[1], site)
-    await gateway.get(site.url("/status/429"))
+    await gateway.get(site.url("/status/429?Retry-After=300"))
     await gateway.exit_for(site.url(), user="session-a")
     await lease(gateway)
     await gateway.stop()

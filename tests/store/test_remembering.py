@@ -50,7 +50,7 @@ async def test_stored_waits_are_clamped(world, state):
     upstreams, site = await world.upstreams(2), await world.site()
     gateway = await world.gateway(upstreams, state=state.location, cooldown=LONG, strategy="round_robin")
     await cool(gateway, upstreams[0], site)
-    await gateway.get(site.url("/status/429"))
+    await gateway.get(site.url("/status/429?Retry-After=300"))
     held = await lease(gateway, ttl=60)
     await gateway.stop()
     state.sql("UPDATE leases SET expires = expires + ?", 365 * DAY)
