@@ -88,6 +88,10 @@ class Bench:
     def pin(self, name, upstream):
         self.engine.sessions.move(self.job(user=f"session-{name}").session, Pin(upstream.id, "1"))
 
+    def pace(self, gap, host="site.test"):
+        """As if the site's 429s had taught this gap."""
+        self.engine.pacing.restore(self.engine.sites.of(host), gap, self.now)
+
     def block(self, upstream, host="site.test", retry_after=None):
         self.engine.reports.by_upstream(upstream.id, host, retry_after)
 

@@ -128,3 +128,31 @@ def test_an_exit_ip_is_shared_only_while_it_is_known_and_fixed():
     assert (set(pool.sharing_exit(first)), pool.sharing_exit(second)) == ({first.id, third.id}, [second.id])
     bench.load([])
     assert pool._by_exit_ip == {}
+
+
+def test_a_refusal_gives_the_first_wait_that_still_holds(bench):
+    first, second = bench.upstreams
+    for upstream, asked in (first, 10), (second, 100):
+        bench.block(upstream, retry_after=asked)
+    assert bench.refusal().retry_after == pytest.approx(10)
+    bench.wait(10)
+    bench.engine.set_disabled(first, True)
+    assert bench.refusal().retry_after == pytest.approx(90)
+
+
+def test_only_the_sites_own_block_can_be_forgiven(bench):
+    first, second = bench.upstreams
+    bench.engine.blocks.forgive("site.test", first.id)
+    refuse(bench)
+    bench.block(second)
+    for upstream in first, second:
+        bench.engine.blocks.forgive("site.test", upstream.id)
+    assert list(bench.engine.blocks.by_site["site.test"]) == [first.id]
+
+
+@pytest.mark.parametrize(("status", "wait"), [(429, 600), (404, None)])
+def test_a_probe_that_is_blocked_again_waits_longer_and_any_other_answer_ends_the_block(bench, status, wait):
+    bench.block(bench.upstreams[0])
+    bench.wait(300)
+    bench.start(bench.upstreams[0]).succeed(status)
+    assert left(bench) == wait

@@ -213,3 +213,65 @@ def test_an_endpoint_is_lone_while_no_other_is_listed_in_its_pool():
     for others, is_lone in (specs(1, 1, pool="dc"), True), (specs(1, 1), False), ([], True):
         bench.load([first.spec, *others])
         assert first.is_lone == is_lone
+
+
+def test_a_standby_belongs_to_the_site_of_the_request_that_it_is_for():
+    bench = Bench(specs(1))
+    site = bench.job("site.test").site
+    assert bench.engine.new_job("CONNECT", "192.0.2.1", 443, site=site).site is site
+
+
+def test_a_job_that_is_backing_off_waits():
+    bench = Bench(specs(1))
+    assert bench.start(not_before=bench.now + 2).wait == 2
+
+
+@pytest.mark.parametrize(
+    ("user", "proven", "fetches"), [("", True, 2), ("session-a", True, 3), ("", False, 5)]
+)
+def test_a_slow_page_gets_a_third_fetch_in_a_session_and_more_while_nothing_is_proven(user, proven, fetches):
+    bench = Bench(specs(6))
+    if proven:
+        bench.prove()
+    request = Request(bench, bench.job(user=user))
+    for _ in range(fetches):
+        request.retry().send().fail(Kind.RESPONSE_TIMEOUT, timed_out=True)
+    assert request.refusal().status == 502
+
+
+def test_the_steps_of_a_decrypted_request_are_timed_apart_and_its_handshake_is_billed():
+    bench = Bench(specs(1), other_sites=SiteRule(intercept=True))
+    request = bench.start(server_name="site.test").open(1)
+    bench.wait(2)
+    bench.engine.secured(request.job, request.attempt)
+    site = request.job.site
+    assert (site.usual_wait, site.bytes) == (2, 5000)
+    bench.engine.limits.sent(request.job, request.attempt, bench.now)
+    request.succeed(seconds=0.5)
+    assert site.usual_wait == 0.5
+    bench.load(specs(1), other_sites=SiteRule())
+    assert site.usual_wait == 2
+
+
+def test_only_the_first_rejection_by_a_proven_endpoint_is_taken_for_a_stray_one():
+    bench = Bench(specs(2))
+    first, _ = bench.prove()
+    bench.start(first).fail(Kind.PROXY_AUTH)
+    bench.wait(300)
+    assert first in bench.start(first).fail(Kind.PROXY_AUTH).job.tried
+
+
+def test_only_a_request_counts_as_one_of_the_sites_pages():
+    bench = Bench(specs(1))
+    bench.start().transfer()
+    assert bench.start(url=1).succeed().job.site.pace.pages == 1
+
+
+def test_blocks_and_broken_answers_are_counted_apart_from_pages():
+    bench = Bench(specs(2))
+    error, broken = bench.start().succeed(503), bench.start().transfer(received=0, cut=True)
+    bench.start().succeed(429)
+    stats, site = bench.engine.stats, error.job.site
+    assert (site.failures, site.blocks, stats.latency_sum) == (2, 1, 0)
+    assert list(stats.recent_failed) == [error.job, broken.job]
+    assert stats.failures == {"target_http_error": 1, "bad_results": 1, "target_blocked": 1}

@@ -121,3 +121,55 @@ def test_pacing_ends_with_its_rule():
     bench.serve()
     bench.load(specs(1), sites={})
     assert bench.start().wait is None
+
+
+def test_a_learned_pace_holds_requests_and_not_tunnels():
+    bench = Bench(specs(2))
+    bench.engine.set_disabled(bench.upstreams[1], True)
+    bench.pace(2)
+    bench.start()
+    assert [bench.start(url=url).wait for url in (1, 1, 0)] == [None, 2, None]
+
+
+@pytest.mark.parametrize("learned", [True, False])
+def test_a_gap_runs_from_when_the_request_was_sent(learned):
+    bench = Bench(specs(2), sites={"site.test": SiteRule(min_interval=0 if learned else 2)})
+    bench.engine.set_disabled(bench.upstreams[1], True)
+    bench.pace(2 if learned else 0)
+    request = bench.start(url=1).open(1)
+    bench.engine.limits.sent(request.job, request.attempt, bench.now)
+    assert bench.start(url=1).wait == 2
+
+
+def test_a_request_that_has_been_sent_waits_for_its_response_and_is_not_sent_again():
+    bench = Bench(specs(2))
+    request = bench.start(method="POST").open(3)
+    bench.load(specs(2), other_sites=SiteRule(min_interval=1))
+    bench.engine.limits.sent(request.job, request.attempt, bench.now)
+    assert request.due == 20
+    assert "not sent again" in str(request.fail(Kind.RESPONSE_TIMEOUT).refusal())
+
+
+@pytest.mark.parametrize(
+    ("options", "size", "request_", "has_exit"),
+    [
+        ({"rotating": True}, 2, {}, True),
+        ({"username": "al-{session}"}, 2, {}, True),
+        ({}, 1, {}, True),
+        ({}, 2, {}, False),
+        ({}, 1, {"method": "GET"}, False),
+        ({}, 1, {"server_name": None}, False),
+        ({}, 1, {"host": "rotating.test"}, False),
+    ],
+)
+def test_a_post_that_may_log_in_through_an_endpoint_has_an_exit_of_its_own(options, size, request_, has_exit):
+    bench = Bench(specs(size, **options), sites={"rotating.test": SiteRule(rotate="request")})
+    request = bench.start(**{"method": "POST", "server_name": "site.test"} | request_)
+    assert bool(request.attempt.exit) == has_exit
+
+
+@pytest.mark.parametrize("user", ["session-a", "lease-x"])
+def test_a_post_keeps_the_exit_of_its_session_or_lease(user):
+    bench = Bench(specs(2, rotating=True))
+    bench.lease(bench.upstreams[0])
+    assert len({bench.start(user=user, method="POST", server_name="a").attempt.exit for _ in range(2)}) == 1

@@ -52,3 +52,9 @@ def test_each_answer_halves_the_error_rate_and_the_first_clears_it():
         bench.start().fail(Kind.BODY_CUT)
         rates.append(bench.serve().score.error_rate)
     assert (rates, bench.engine.scores.unsaved) == ([0, 0.15], set(bench.upstreams))
+
+
+def test_an_answer_ends_what_a_failed_screening_showed():
+    bench = Bench(specs(1))
+    bench.engine.attribution.screened(bench.upstreams[0], alive=False)
+    assert bench.serve().score.screened is None

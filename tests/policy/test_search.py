@@ -6,7 +6,7 @@ from gateway.policy.balancer import search
 from gateway.policy.model.breaker import State
 from gateway.policy.model.events import Notice
 from gateway.policy.model.failures import Kind
-from gateway.policy.model.rules import Budget, Cooldown, PoolRule
+from gateway.policy.model.rules import Budget, Cooldown, PoolRule, SiteRule
 from tests.policy.bench import Bench, specs
 
 
@@ -258,3 +258,59 @@ def test_a_fixed_upstream_among_others_is_not_tried_again(kind, status):
     bench = Bench(specs(2))
     bench.engine.set_disabled(bench.upstreams[1], True)
     assert "1 already tried" in str(bench.start().fail(kind, status=status).refusal())
+
+
+@pytest.mark.parametrize("options", [{"rotating": True}, {"pool": "alone"}])
+def test_an_endpoint_is_its_own_alternative_its_own_hedge_and_its_own_retry(options):
+    bench = Bench([*specs(1, **options), *specs(1, first=1)])
+    bench.engine.set_disabled(bench.upstreams[1], True)
+    request, search = bench.start(), bench.engine.search
+    assert search.has_alternative(request.job)
+    assert search.once_more(request.job, bench.now) is request.upstream
+    assert request.fail(Kind.TUNNEL_SILENT).next().job.spent == 2
+
+
+def test_an_answer_is_given_up_only_if_the_request_may_be_sent_again_elsewhere():
+    bench = Bench(specs(3))
+    slow = bench.start().send().fail(Kind.RESPONSE_TIMEOUT, timed_out=True).next()
+    unsent = bench.start().fail(Kind.TUNNEL_SILENT, timed_out=True).next()
+    quick = bench.start().send().fail(Kind.TUNNEL_REFUSED).next()
+    requests = unsent, quick, slow, bench.start(method="POST"), bench.start().next().next()
+    assert [bench.engine.search.may_retry(each.job) for each in requests] == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("retry_blocked", "gap", "url", "asked", "wait"),
+    [
+        (True, 1, 1, 9, 9),
+        (True, 1, 1, 60, None),
+        (False, 1, 1, 9, None),
+        (True, 0, 1, 9, None),
+        (True, 1, 0, 9, None),
+    ],
+)
+def test_under_retry_blocked_a_request_sits_out_a_short_pause(retry_blocked, gap, url, asked, wait):
+    bench = Bench(specs(1), other_sites=SiteRule(retry_blocked=retry_blocked))
+    bench.pace(gap)
+    bench.block(bench.upstreams[0], retry_after=asked)
+    if wait:
+        assert bench.engine.search.has_alternative(bench.job(url=url))
+        assert bench.start(url=url).wait == wait
+    else:
+        assert bench.refusal(url=url).retry_after == asked
+
+
+def test_a_job_does_not_wait_for_a_throttled_upstream_that_it_has_tried():
+    bench, first, second, paid = tiered()
+    bench.block(second)
+    request = bench.start().fail(Kind.TUNNEL_SILENT)
+    bench.start(first).fail(Kind.PROXY_THROTTLED)
+    assert request.next().upstream is paid
+
+
+def test_peers_take_turns_and_none_is_due_a_probe():
+    bench = Bench(specs(5))
+    suspect, probed, *others = bench.prove()
+    bench.start(probed).fail()
+    bench.wait(10)
+    assert {bench.engine.search.peers_of(suspect, 1)[0] for _ in range(30)} == set(others)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from gateway.policy.balancer import strategies
 from gateway.policy.balancer.limits import Limits
 from gateway.policy.model.attempt import Attempt, Role
 from gateway.policy.model.breaker import Health, State
@@ -257,7 +258,7 @@ def test_the_best_gets_over_twice_its_share_but_never_a_site_that_blocks_it():
     bench = Bench(specs(40))
     best, *_ = bench.prove()
     best.score.slowness = 0.5
-    assert 205 < [bench.start().drop(0).upstream for _ in range(4000)].count(best) < 255
+    assert 640 < [bench.start().drop(0).upstream for _ in range(12_000)].count(best) < 750
     bench.block(best)
     assert best not in [bench.start().drop(0).upstream for _ in range(400)]
 
@@ -319,3 +320,85 @@ def test_sites_that_are_visited_in_turn_each_meet_every_upstream():
     bench.prove()
     used = [bench.serve(host=f"{n % 5}.test") for n in range(4000)]
     assert len(set(used[::5])) == 40
+
+
+@pytest.mark.parametrize(("slowness", "least"), [(1.2, 45), (1000, 4)])
+def test_a_slower_upstream_keeps_some_of_its_turns(slowness, least):
+    bench = Bench(specs(10))
+    slow, *_ = bench.prove()
+    slow.score.slowness = slowness
+    assert least < [bench.start().drop(0).upstream for _ in range(4000)].count(slow) < 2 * least + 20
+
+
+def test_with_nothing_proven_a_try_of_a_new_upstream_is_not_rationed():
+    assert Bench(specs(2)).start().attempt.role is Role.ORDINARY
+
+
+def test_a_job_that_could_wait_for_a_busy_upstream_does_not_join_a_silent_one():
+    bench = Bench([*specs(1, max_connections=1), *specs(1, first=1)])
+    bench.prove(bench.upstreams[0])
+    for upstream in bench.upstreams:
+        bench.start(upstream)
+    assert bench.start().wait == 1
+
+
+@pytest.mark.parametrize(
+    "change", [None, "not busy", "retry", "late", "poor", "as busy", "blocked", "untried"]
+)
+def test_in_a_burst_from_cold_a_busy_upstream_shares_with_a_promising_new_one(change):
+    bench = Bench(specs(3))
+    proven, new, dead = bench.upstreams
+    bench.prove(proven)
+    failed = bench.start(dead).fail()
+    bench.engine.limits.exploration.allows(bench.engine.stats.jobs, bench.now)
+    bench.engine.limits.exploration.add(-99)
+    on_proven, on_new = {"not busy": (7, 1), "as busy": (8, 4), "untried": (8, 0)}.get(change, (8, 1))
+    for upstream in [proven] * on_proven + [new] * on_new:
+        bench.start(upstream)
+    if change == "poor":
+        bench.engine.scores.demote(new)
+    elif change == "blocked":
+        bench.block(new)
+    bench.wait(1 if change == "late" else 0)
+    request = failed.next() if change == "retry" else bench.start()
+    assert request.upstream is (proven if change else new)
+
+
+@pytest.mark.parametrize("change", ["cooling", "higher tier", "other pool", "blocked", "unlisted"])
+def test_the_second_fetch_of_a_slow_page_goes_where_the_site_last_worked_only_if_any_job_could(change):
+    options = {"higher tier": {"tier": 2}, "other pool": {"pool": "dc"}}.get(change, {})
+    bench = Bench([*specs(2), *specs(1, first=2, **options)])
+    first, other, last = bench.prove(host="site.test")
+    if change == "cooling":
+        bench.start(last).fail()
+    elif change == "blocked":
+        bench.block(last)
+    elif change == "unlisted":
+        bench.load(specs(2))
+    request = bench.start(first, user="pool-default").send().fail(Kind.RESPONSE_TIMEOUT, timed_out=True)
+    assert request.next().upstream is other
+
+
+@pytest.mark.parametrize("strategy", ["round_robin", "least_connections"])
+@pytest.mark.parametrize(("obstacle", "wait"), [(Bench.start, 1), (Bench.block, None)])
+def test_a_job_waits_rather_than_pass_many_busy_upstreams_but_passes_any_number_of_others(
+    monkeypatch, strategy, obstacle, wait
+):
+    monkeypatch.setattr(strategies, "MAX_BUSY", 2)
+    bench = Bench(specs(6, max_connections=1), strategy=strategy)
+    *others, free = bench.upstreams
+    for upstream in others:
+        obstacle(bench, upstream)
+    request = bench.start()
+    assert request.wait == wait
+    assert (request.upstream or request.next().upstream) is free
+
+
+def test_a_new_upstream_that_there_is_evidence_against_keeps_its_turns_until_it_is_decided():
+    bench = Bench(specs(9))
+    broken, *others = bench.upstreams
+    bench.prove(*others, host="site.test")
+    for _ in range(25):
+        request = bench.start()
+        request.page(502 if request.upstream is broken else None)
+    assert bench.block_on(broken).reason == Kind.BAD_RESULTS

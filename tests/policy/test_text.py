@@ -146,3 +146,8 @@ def test_country_codes():
 
 def test_control_characters_are_shown_as_escapes():
     assert printable("a\x1bé") == "a\\x1bé"
+
+
+def test_an_optional_part_of_a_template_is_kept_when_its_value_is_given():
+    spec = Spec("http", "192.0.2.1", 80, "al[-cc-{country}]", "pw")
+    assert spec.credentials(None, "de", "") == ("al-cc-de", "pw")

@@ -1,0 +1,60 @@
+"""What is notable about one result, on a site whose pages have 1,000 bytes and take half a second."""
+
+import pytest
+
+from gateway.policy.health import signs
+from gateway.policy.model.results import Page, Transfer
+from tests.policy.bench import Bench, specs
+
+
+def after(result):
+    bench = Bench(specs(1))
+    result(bench.start().answer(seconds=0.5))
+    return bench.start().answer(seconds=0.5)
+
+
+@pytest.mark.parametrize(
+    ("first", "page", "found"),
+    [
+        (Page(200, 1000, 1), Page(404, 1000, 2), (0, 1)),
+        (Page(200, 1000, 1), Page(304, 0, 2), (0, 0)),
+        (Page(200, 1000, 1), Page(206, 10, 2), (0, 0)),
+        (Page(200, 1000, 1), Page(200, 1000, 2, url=2), (0, 0)),
+        (Page(204, 0, 1), Page(204, 0, 1, url=2), (0, 0)),
+        (Page(404, 9, 1), Page(404, 9, 1, url=2), (0, 1)),
+        (Page(200, 1000, 1), Page(200, 1000, 1, waited=4), (0, 0)),
+        (Page(200, 1000, 1), Page(200, 1000, 1, waited=6), (1, 0)),
+        (Page(200, 1000, 1), Page(200, 3000, 1, waited=6), (0, 1)),
+        (Page(404, 9, 1), Page(200, 1000, 1), (0, 0)),
+        (Page(204, 0, 1), Page(200, 1000, 1), (0, 0)),
+    ],
+)
+def test_the_faults_and_oddities_of_a_page(first, page, found):
+    request = after(lambda request: request.engine.results.delivered(request.job, request.attempt, first))
+    assert tuple(map(len, signs.of_page(page, request.attempt, request.job.site))) == found
+
+
+@pytest.mark.parametrize(
+    ("transfer", "faults"),
+    [
+        (Transfer(0, 9, 3000, 200, 600, cut=True, closed=True), ("cut the tunnel",)),
+        (Transfer(0, 9, 3000, 200, 100, cut=True, closed=True), ("cut the tunnel early",)),
+        (Transfer(8, 9, 3000, 200, 100, pieces=9, closed=True), ()),
+        (Transfer(0, 9, 3000, 80, 100, pieces=9, closed=True), (signs.SLOW,)),
+        (Transfer(0, 9, 3000, 200, 100), (signs.SLOW,)),
+        (Transfer(0, 9, 3000, 200, 2000), ()),
+        (Transfer(0, 1, 3000), (signs.SLOW,)),
+    ],
+)
+def test_the_faults_of_a_tunnel(transfer, faults):
+    usual = Transfer(0, 0, 3000, 200, 1000, closed=True)
+    request = after(lambda request: request.engine.results.transferred(request.job, request.attempt, usual))
+    assert signs.of_transfer(transfer, request.attempt, request.job.site, 9) == (faults, ())
+
+
+def test_a_sites_first_tunnel_is_not_odd_and_an_empty_one_says_nothing_of_its_pages():
+    bench = Bench(specs(1))
+    request = bench.start().open()
+    assert signs.of_transfer(Transfer(0, 0, 3000, 200, 9), request.attempt, request.job.site, 0) == ((), ())
+    request.transfer(received=0)
+    assert bench.start().transfer(received=1000).job.site.baseline.size.value == 1000
