@@ -2,8 +2,10 @@
 
 import select
 import socket
+import ssl
 import time
 from base64 import b64encode
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from itertools import count
@@ -100,6 +102,34 @@ def tunnels(size: int = 1024, hello: bool = False, socks: bool = False, sites: i
                 else:
                     yield from reply(client, size)
             yield None
+
+    return steps
+
+
+def open_tls(port: int, host: str, tls: ssl.SSLContext) -> ssl.SSLSocket:
+    client = connect(port)
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    finish(open_tunnel(client, host))
+    return tls.wrap_socket(client, server_hostname=host)
+
+
+def https(host: str, tls: ssl.SSLContext, size: int = 1024, upload: int = 0) -> Client:
+    """Requests on kept connections. These outlast a turn, so that no handshake is measured."""
+    kept: dict[int, list[ssl.SSLSocket]] = defaultdict(list)
+    method, more = ("POST", f"Content-Length: {upload}\r\n") if upload else ("GET", "")
+    message = request(f"/bytes/{size}", host, method, more) + bytes(upload)
+
+    def steps(port: int) -> Steps:
+        client = kept[port].pop() if kept[port] else open_tls(port, host, tls)
+        try:
+            while True:
+                client.sendall(message)
+                for waits_on in (answer := reply(client, size)):  # noqa: UP028  `yield from` would close it
+                    yield waits_on
+                yield None
+        except GeneratorExit:
+            finish(answer)
+            kept[port].append(client)
 
     return steps
 
