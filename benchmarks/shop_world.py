@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
+from itertools import count
 from pathlib import Path
 from random import Random
 
@@ -161,13 +162,12 @@ class Outcome:
 
 async def browse(ports: Sequence[int], habit: Habit, tls: ssl.SSLContext, until: float) -> Outcome:
     """One client for each of `ports`. Each asks for its next page when the last has come or failed."""
-    outcome = Outcome()
+    outcome, numbers = Outcome(), count()
 
     async def client(port: int) -> None:
-        customer, number = _Customer(port, habit, tls), 0
+        customer = _Customer(port, habit, tls)
         while (began := time.time()) < until:
-            number += 1
-            if await customer.gets(f"https://{SITE}/item/{number}"):
+            if await customer.gets(f"https://{SITE}/item/{next(numbers)}"):
                 outcome.pages.append(time.time())
                 outcome.waits.append(time.time() - began)
             else:
