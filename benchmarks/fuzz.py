@@ -5,9 +5,11 @@ A parser may refuse its input in its own way. Any other exception stops the run,
 
 import argparse
 import asyncio
+import gzip
 import subprocess
 import sys
 from collections.abc import Awaitable, Callable
+from compression import zstd
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import atheris
+import brotli
 
 with atheris.instrument_imports(include=["gateway"]):
     from gateway.checks.health import exit_ip_in
@@ -27,13 +30,15 @@ with atheris.instrument_imports(include=["gateway"]):
     from gateway.policy.model.failures import Failed, Refused
     from gateway.policy.model.rules import Rules
     from gateway.policy.model.spec import Spec
-    from gateway.policy.model.upstream import Upstream
+    from gateway.policy.model.upstream import Upstream, Vendor
     from gateway.proxy import socks
-    from gateway.proxy.hello import classify
-    from gateway.proxy.requests import authorised, basic_credentials, own_request, target_of
+    from gateway.proxy.answers import SEARCHED
+    from gateway.proxy.hello import FirstBytes, classify, read_hello
+    from gateway.proxy.requests import authorised, basic_credentials, checked_target, own_request, target_of
     from gateway.signs import retry_after
     from gateway.upstream.alarms import Alarms
     from gateway.upstream.bodies import body_of
+    from gateway.upstream.decoding import decoded
     from gateway.upstream.diagnosis import NETWORK_ERRORS
     from gateway.upstream.heads import read_head
     from gateway.upstream.link import Link
@@ -69,9 +74,21 @@ async def response(link: Link) -> None:
 
 async def handshake(scheme: str, link: Link) -> None:
     spec = Spec(scheme, "127.0.0.1", 1)
-    upstream = Upstream("id", spec, spec.placeholders, ENGINE.spending.meter("default"), None)
+    upstream = Upstream("id", spec, spec.placeholders, ENGINE.spending.meter("default"), Vendor(), None)
     attempt = Attempt(upstream, 0, 0, credentials=("al", "secret"))
     await protocol_of(spec).handshake(ENGINE.new_job("CONNECT", "site.test", 443), attempt, link)
+
+
+def hello(data: bytes) -> None:
+    if classify(data) is FirstBytes.HELLO:
+        with suppress(Refused):
+            checked_target(read_hello(data).server_name, 443)
+
+
+def encoded_body(data: bytes) -> None:
+    """The first line stands for `Content-Encoding`."""
+    codings, _, body = data.partition(b"\n")
+    assert len(decoded(body, codings.decode("latin-1"), SEARCHED)) <= SEARCHED
 
 
 def client_text(data: bytes) -> None:
@@ -97,6 +114,7 @@ def settings(data: bytes) -> None:
         load_settings(Path("fuzzed.yaml"), env={"KEY": "p@ss"})
 
 
+BOMB = bytes(10 * SEARCHED)
 EXAMPLES = [path.read_bytes() for path in sorted((Path(__file__).parents[1] / "config").iterdir())]
 PARSERS: dict[str, tuple[Callable[[bytes], object], list[bytes]]] = {
     "response": (
@@ -119,7 +137,16 @@ PARSERS: dict[str, tuple[Callable[[bytes], object], list[bytes]]] = {
         ),
         [b"\5\1\2\1\x09session-a\1x\5\1\0\3\1a\0\1"],
     ),
-    "hello": (classify, [client_hello()]),
+    "hello": (hello, [client_hello(), client_hello("h2", "http/1.1")]),
+    "encoded-body": (
+        encoded_body,
+        [
+            b"gzip\n" + gzip.compress(BOMB),
+            b"br\n" + brotli.compress(BOMB),
+            b"zstd\n" + zstd.compress(BOMB),
+            b"zstd, gzip\n" + gzip.compress(zstd.compress(b"page")),
+        ],
+    ),
     "client-text": (
         client_text,
         [b"https://[::1]:1/a", b"Basic YTpi", b"pool-a,country-us", b'{"ip": "::1"}'],

@@ -22,8 +22,9 @@ TURNING_BAD = 0.18
 
 
 @cache
-def client_hello() -> bytes:
+def client_hello(*protocols: str) -> bytes:
     outgoing, context = ssl.MemoryBIO(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.set_alpn_protocols(protocols)
     with suppress(ssl.SSLWantReadError):
         context.wrap_bio(ssl.MemoryBIO(), outgoing, server_hostname="site.test").do_handshake()
     return outgoing.read()
