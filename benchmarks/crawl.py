@@ -3,7 +3,8 @@
     python -m benchmarks.crawl
 
 Rotagate runs beside scrapy-rotating-proxies, at the same concurrency, each once knowing the site's
-limit and once not. The site and the upstreams are simulated, on loopback. A wasted request is one
+limit and once not. It also runs with HTTPS opened, for a spider that has no middleware and is told
+only the proxy's address. The site and the upstreams are simulated, on loopback. A wasted request is one
 that the site refused.
 """
 
@@ -72,20 +73,35 @@ class Result(NamedTuple):
     wasted: int
 
 
-async def rotagate(world: World, upstreams: list[Any], interval: float) -> dict[str, Any]:
+class Setup(NamedTuple):
+    """What the spider is given."""
+
+    settings: dict[str, Any]
+    env: dict[str, str] | None = None
+
+
+async def intercepting(world: World, upstreams: list[Any], interval: float) -> Setup:
+    """The site bans with a bare 403, which every contender is told to take for a block."""
+    rule = {"retry_blocked": True, "block_statuses": [403]}
+    gateway = await world.process(upstreams, intercept=True, target_ca=str(world.ca_file), sites={"*": rule})
+    return Setup({}, {"https_proxy": gateway.proxy, "no_proxy": ""})
+
+
+async def middleware(world: World, upstreams: list[Any], interval: float) -> Setup:
     rule = {"sites": {"site.test": {"min_interval": interval}}} if interval else {}
     gateway = await world.process(upstreams, **rule)
-    return {
+    settings = {
         "DOWNLOADER_MIDDLEWARES": {"gateway.client.scrapy.RotagateMiddleware": 610},
         "ROTAGATE_URL": gateway.proxy,
         "ROTAGATE_ADMIN_URL": gateway.admin,
         "ROTAGATE_BLOCK_STATUSES": [403],
     } | ({"CONNECTION_KEEPALIVE_TIMEOUT": 0} if interval else {})  # the gateway paces tunnels
+    return Setup(settings)
 
 
-async def rotating_proxies(world: World, upstreams: list[Any], interval: float) -> dict[str, Any]:
+async def rotating_proxies(world: World, upstreams: list[Any], interval: float) -> Setup:
     """With retries enough to get every page. Its delay is per proxy host, so each upstream has its own."""
-    return {
+    settings = {
         "DOWNLOADER_MIDDLEWARES": {
             "rotating_proxies.middlewares.RotatingProxyMiddleware": 610,
             "rotating_proxies.middlewares.BanDetectionMiddleware": 620,
@@ -95,12 +111,14 @@ async def rotating_proxies(world: World, upstreams: list[Any], interval: float) 
         "DOWNLOAD_DELAY": interval,
         "DOWNLOAD_DELAY_JITTER": 0,
     }
+    return Setup(settings)
 
 
 RUNS = {
-    "Rotagate, limit unknown": (rotagate, False),
+    "Rotagate with HTTPS opened and no middleware, limit unknown": (intercepting, False),
+    "Rotagate's middleware, limit unknown": (middleware, False),
     "scrapy-rotating-proxies, limit unknown": (rotating_proxies, False),
-    "Rotagate, `min_interval` at the limit": (rotagate, True),
+    "Rotagate's middleware, `min_interval` at the limit": (middleware, True),
     "scrapy-rotating-proxies, `DOWNLOAD_DELAY` at the limit": (rotating_proxies, True),
 }
 
@@ -113,12 +131,12 @@ async def crawl(world: World, scenario: Scenario, run: str) -> Result:
     ]
     site = await world.site()
     limiter = site.handler = Limiter(scenario, {upstream.exit for upstream in upstreams[2::5]})
-    settings = await configure(world, upstreams, MARGIN / scenario.rate if paced else 0)
+    settings, env = await configure(world, upstreams, MARGIN / scenario.rate if paced else 0)
     settings |= dict.fromkeys(("CONCURRENT_REQUESTS", "CONCURRENT_REQUESTS_PER_DOMAIN"), scenario.concurrency)
     try:
         async with asyncio.timeout(TIME_LIMIT):
             code, output, errors = await world.run(
-                sys.executable, SPIDER, site.url("", tls=True), scenario.pages, json.dumps(settings)
+                sys.executable, SPIDER, site.url("", tls=True), scenario.pages, json.dumps(settings), env=env
             )
     except TimeoutError:
         return Result(len(site.hits) - limiter.refused, TIME_LIMIT, limiter.refused)
