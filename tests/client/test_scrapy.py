@@ -11,6 +11,7 @@ import pytest
 from aiohttp import web
 
 from benchmarks import crawl as benchmark
+from tests.proxy.decrypted import intercepting
 from tests.real.browsers import launch_options
 
 ROOT = Path(__file__).parents[2]
@@ -103,6 +104,44 @@ async def test_a_block_costs_one_request(world, upstreams, gateway, site, tls, b
     assert crawled.stats == {"blocks": 1, "retries": 1}
     assert len(site.hits) == 31
     assert [block["site"] for block in (await gateway.view(upstreams[1]))["blocks"]] == ["127.0.0.1"]
+
+
+@pytest.mark.parametrize(
+    ("block", "reports"),
+    [
+        ({"status": 429}, 0),
+        ({"status": 418}, 0),  # It is in the gateway's `block_statuses`.
+        ({"status": 403, "headers": {"CF-Mitigated": "challenge"}}, 1),  # The gateway lets the first by.
+        ({"text": "Solve this captcha."}, 1),
+    ],
+)
+async def test_only_blocks_that_the_gateway_let_by_are_reported(world, upstreams, site, block, reports):
+    gateway = await intercepting(world, upstreams, sites={"*": {"block_statuses": [418]}})
+    site.handler = refusing({upstreams[1].exit}, **block)
+    crawled = await crawl(world, gateway, pages(site, 30))
+    assert (crawled.outcomes, crawled.stats) == ({200: 30}, {"blocks": 1, "retries": 1})
+    assert [block["site"] for block in (await gateway.view(upstreams[1]))["blocks"]] == ["127.0.0.1"]
+    status = (await gateway.api("/status")).json
+    assert status["failures"]["target_blocked"] == status["requests"]["blocked"] + reports
+
+
+@pytest.mark.parametrize("way", ["plain", "opened", "browser"])
+async def test_a_429_that_the_gateway_has_paced_bans_no_address(world, upstreams, site, way):
+    async def refuse_once(request):
+        asked = Counter(address for address, _ in site.hits)
+        if asked[request.remote] > 2 and request.path.startswith("/page") and not refused:
+            refused.append(request.remote)
+            return web.Response(status=429, text="slow down")
+        return None
+
+    gateway, refused, site.handler = await intercepting(world, upstreams), [], refuse_once
+    requests, settings = pages(site, 12, tls=way != "plain"), {}
+    if way == "browser":
+        requests = in_browser(requests, playwright_context_kwargs={"ignore_https_errors": True})
+        settings = with_browser() | {"LOG_LEVEL": "ERROR"}
+    crawled = await crawl(world, gateway, requests, **settings)
+    assert (crawled.outcomes, crawled.stats["blocks"]) == ({200: 12}, 1)
+    assert (await gateway.api("/status")).json["blocks"] == 0
 
 
 async def test_ordinary_errors_are_not_blocks(world, gateway, site):
