@@ -217,9 +217,13 @@ async def test_more_silent_clients_than_descriptors_do_not_starve_the_rest(world
         assert (await gateway.get(site.url(tls=True))).status == 200
 
 
-async def test_the_demo_shows_rotation_failover_and_recovery(world):
+async def test_the_demo_shows_rotation_failover_recovery_and_opened_https(world):
     code, shown, log = await world.cli("demo", "--once", "--listen", "127.0.0.1:0")
-    acts = [{line.split()[-1] for line in act.splitlines()[1:] if line} for act in shown.split("\n== ")[1:]]
+    _, *plain, https = shown.split("\n== ")
+    acts = [{line.split()[-1] for line in act.splitlines()[1:] if line} for act in plain]
     assert (code, [len(exits) for exits in acts]) == (0, [3, 2, 3])
     assert shown.count(" via ") == shown.count("200 via ")
     assert "probe -> eligible" in log
+    tunnelled, opened = https.splitlines()[1:]
+    assert tunnelled.count("127.0.0.") == 1
+    assert opened.endswith("30 of 30 pages, from 127.0.0.11, 127.0.0.12, 127.0.0.13")

@@ -40,10 +40,10 @@ async def _demo(config: Path, listen: str | None, once: bool) -> None:
                 f"  rotagate status --admin {admin}\n\nThe dashboard is at {admin}. Ctrl-C ends the demo."
             )
             print(things_to_try, flush=True)
-            await tour.run(setup, proxy)
+            await tour.run(setup, proxy, gateway.certificates.pem)
             if not once:
                 print(things_to_try, flush=True)
                 await asyncio.Event().wait()
 
-        config.write_text(setup.config)
+        setup.write_config(config)
         await run_gateway(partial(load_settings, config, listen=listen, env={}), config, guide)

@@ -1,22 +1,29 @@
-"""The demo: a small site, a few upstreams, and a guided half minute of rotation, failover and recovery."""
+"""The demo: small sites, a few upstreams, and a guided tour of rotation, failover, recovery and HTTPS."""
 
 import asyncio
+import ssl
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
 from aiohttp import web
 
 from gateway.demo.fleet import FakeUpstream, Mode
+from gateway.demo.shop import LIMIT, shop
+from gateway.intercept.authority import Authority
 
+SHOP_PAGES = 30
 CONFIG = """\
 state: state.db
 strategy: round_robin
 budget: {{connect: 1s, response: 1s}}
 cooldown: {{base: 4s, after: 2}}
 upstreams: [{upstreams}]
+target_ca: shop-ca.pem
+sites: {{opened.test: {{intercept: true, retry_blocked: true}}}}
 """
 
 
@@ -24,10 +31,13 @@ upstreams: [{upstreams}]
 class Setup:
     upstreams: list[FakeUpstream]
     site: str
+    tunnelled_shop: str
+    opened_shop: str
+    shop_ca: str
 
-    @property
-    def config(self) -> str:
-        return CONFIG.format(upstreams=", ".join(f'"{upstream.url}"' for upstream in self.upstreams))
+    def write_config(self, path: Path) -> None:
+        path.with_name("shop-ca.pem").write_text(self.shop_ca)
+        path.write_text(CONFIG.format(upstreams=", ".join(f'"{up.url}"' for up in self.upstreams)))
 
 
 @asynccontextmanager
@@ -49,14 +59,16 @@ async def setup() -> AsyncIterator[Setup]:
         for number, upstream in enumerate(upstreams, 11):
             upstream.exit = f"127.0.0.{number}" if sys.platform == "linux" else None
             await upstream.start()
-        yield Setup(upstreams, f"http://demo.test:{runner.addresses[0][1]}/")
+        site, authority = f"http://demo.test:{runner.addresses[0][1]}/", Authority.generate()
+        async with shop("tunnelled.test", authority) as tunnelled, shop("opened.test", authority) as opened:
+            yield Setup(upstreams, site, tunnelled, opened, authority.pem)
     finally:
         for upstream in upstreams:
             upstream.stop()
         await runner.cleanup()
 
 
-async def run(setup: Setup, proxy: str) -> None:
+async def run(setup: Setup, proxy: str, gateway_ca: str) -> None:
     async with aiohttp.ClientSession(proxy=proxy) as client:
 
         async def step(title: str, requests: int) -> None:
@@ -72,3 +84,18 @@ async def run(setup: Setup, proxy: str) -> None:
         await step("Failover. A third goes down, and still no request fails", 6)
         await setup.upstreams[0].become(Mode.GOOD)
         await step("Recovery. It is back: when its cooldown ends, one request probes it", 12)
+
+        tls = ssl.create_default_context(cadata=setup.shop_ca + gateway_ca)
+        print(f"\n== HTTPS. A shop allows each address {LIMIT} pages a second. A client keeps one connection")
+        print(f"   Through a tunnel:  {await _crawl(client, setup.tunnelled_shop, tls)}", flush=True)
+        print(f"   With HTTPS opened: {await _crawl(client, setup.opened_shop, tls)}", flush=True)
+
+
+async def _crawl(client: aiohttp.ClientSession, url: str, tls: ssl.SSLContext) -> str:
+    addresses = []
+    for number in range(SHOP_PAGES):
+        async with client.get(f"{url}item/{number}", ssl=tls) as reply:
+            text = await reply.text()
+            if reply.ok:
+                addresses.append(text)
+    return f"{len(addresses)} of {SHOP_PAGES} pages, from {', '.join(sorted(set(addresses)))}"
