@@ -51,7 +51,7 @@ def on_exemptions(inherited: Sequence[str]) -> Iterator[str]:
 def summary(engine: Engine) -> Iterator[str]:
     stats, sites = engine.stats, engine.sites.all()
     if not stats.jobs:
-        yield "no request came through the gateway. If the command made any, they went direct"
+        yield "no request came through the gateway. A client that ignores the proxy variables goes direct"
         return
     failed = stats.failed + stats.outcomes[Outcome.BROKEN]
     counts = [_count(stats.served, "page"), _count(sum(site.blocks for site in sites), "block")]

@@ -15,7 +15,9 @@ import trustme
 from gateway.demo.fleet import Mode
 from tests.kit import ROTAGATE, require
 
-NO_REQUEST = "rotagate: no request came through the gateway. If the command made any, they went direct\n"
+NO_REQUEST = (
+    "rotagate: no request came through the gateway. A client that ignores the proxy variables goes direct\n"
+)
 SHOW_VARIABLES = "import json, os; print(json.dumps(dict(os.environ)))"
 # It handles one signal at a time, and says which. SIGUSR2 has it fetch a page and end.
 NAMES_SIGNALS = """
