@@ -39,6 +39,24 @@ def test_a_list_alone_is_enough() -> None:
     assert Path(settings.state).name == "state.db"
 
 
+def test_sites_inherit_from_the_flags_and_the_default_entry_unless_they_say_otherwise(tmp_path: Path) -> None:
+    path = tmp_path / "gateway.yaml"
+    own = "{intercept: false, retry_blocked: false, block_body: []}"
+    path.write_text(f'upstreams: []\nsites: {{"*": {{block_body: robot}}, a.test: {{}}, b.test: {own}}}')
+    rules = load_settings(path, env={}, intercept=True, retry_blocked=True).rules
+    inherited = rules.other_sites
+    assert (inherited.intercept, inherited.retry_blocked, len(inherited.block_body)) == (True, True, 1)
+    assert rules.sites == {"a.test": inherited, "b.test": SiteRule()}
+
+
+def test_a_guest_takes_free_loopback_ports_and_the_state_of_its_configuration(tmp_path: Path) -> None:
+    path = tmp_path / "gateway.yaml"
+    path.write_text("listen: 0.0.0.0:7000\nupstreams: []")
+    settings = load_settings(path, env={}, guest=True)
+    assert set(settings.listeners.values()) == {Address("127.0.0.1", 0)}
+    assert Path(settings.state).name == "state-7000.db"
+
+
 def test_the_command_line_overrides_the_file(tmp_path: Path) -> None:
     path = tmp_path / "gateway.yaml"
     path.write_text("listen: 7000\nupstreams: [192.0.2.1:80]")
