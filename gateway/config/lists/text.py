@@ -28,6 +28,7 @@ _HEADING = re.compile(r"\[([\w ]{1,40}+)\]|[=*_ -]*+(\w[\w ]{0,40}+):?[=*_ -]*+"
 _PROXYCHAINS = re.compile(r"^[ \t]*+\[ProxyList\]", re.IGNORECASE | re.MULTILINE)
 # In proxychains.conf, the two words after the port are a login, whatever they look like.
 _CHAINED = re.compile(r"\s*+(http|socks[45])\s++(\S++)\s++(\S++)\s++([^\s#]\S*+)\s++(\S++)(?:\s++#.*+)?\s*+")
+_BARE = re.compile(r"([0-9]++(?:\.[0-9]++){3}):([0-9]++)")
 _WIDE_GAP = re.compile("  ++")
 _JSON_LINE = re.compile(r'\s*+(?:\{\s*+"|\[\s*+["{])')
 
@@ -47,7 +48,9 @@ def read_text(text: str, default: str) -> Iterator[Found]:
         try:
             if not line:
                 continue
-            if section and (chained := _CHAINED.fullmatch(line)):
+            if not table and (bare := _BARE.fullmatch(line)):  # The longest lists hold nothing else.
+                yield entry(scheme, bare[1], bare[2])
+            elif section and (chained := _CHAINED.fullmatch(line)):
                 yield entry(read_scheme(chained[1]), *chained.group(2, 3, 4, 5))
             elif _JSON_LINE.match(line):
                 if (value := read_json_line(line)) is None:
