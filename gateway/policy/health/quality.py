@@ -60,7 +60,9 @@ class Quality:
             self._learn(baseline, upstream.id, signs)
         # The medians hear from all, or the first upstreams to answer would decide what is usual.
         if isinstance(result, Page):
-            trust.last_page, trust.last_site, baseline.last_page = result, job.site.name, result
+            trust.last_page, trust.last_site = result, job.site.name
+            if not weight:
+                baseline.last_page = result
             if result.size and result.status < 300:
                 baseline.size.add(result.size, now)
         elif result:

@@ -25,10 +25,11 @@ def of_page(page: Page, attempt: Attempt, site: Site) -> Signs:
     elif status == 200 and usual_size and not usual_size / 2 < size < usual_size * 2:
         oddities += ("gave a page of an unusual size",)
     own, latest = upstream.trust.last_page, site.baseline.last_page
-    if size and status < 300 and own and own[:3] == page[:3]:
-        if site.name != upstream.trust.last_site:
+    if own and own.digest == page.digest and own.size == size and size and status < 300:
+        is_the_sites = latest and latest.digest == page.digest  # Two names may lead to one site.
+        if site.name != upstream.trust.last_site and not is_the_sites:
             faults += ("gave the same page for another site",)
-        elif page.url != own.url:
+        elif page.url != own.url and not is_the_sites:
             oddities += ("gave the same page for another URL",)
     if status == 200 and latest and latest.url == page.url and latest.digest != page.digest:
         oddities += ("gave another page than the last for the same URL",)
