@@ -72,16 +72,11 @@ class Results:
         may_be_lost = isinstance(result, Page) or (result is not None and not result.received)
         if failure or not (may_be_lost and job.is_abandoned(now)):
             self.stats.answer(job, outcome, failure)
-        if outcome is Outcome.SERVED:
+        if job.outcome is Outcome.SERVED:
             self.attribution.scores.succeeded(attempt.upstream)
             self.questions.worked(attempt.upstream)
         if failure:
-            if outcome is Outcome.BROKEN:
-                self.stats.count(job.site, failure)
-            if self.quality.is_distrusted(attempt.upstream, job.site):
-                self.env.emit(
-                    CloseTunnels(session="", upstreams=frozenset([attempt.upstream.id]), only_broken=True)
-                )
+            self._broken(job, attempt, failure)
         elif attempt.late:
             self.limits.set_late(attempt, False)
         if job.session and failure and not isinstance(result, Page):
@@ -91,9 +86,15 @@ class Results:
         if attempt.probes:
             self.free_probes(job)
 
+    def _broken(self, job: Job, attempt: Attempt, failure: Failure) -> None:
+        if job.outcome is Outcome.BROKEN:
+            self.stats.count(job.site, failure)
+        if self.quality.is_distrusted(attempt.upstream, job.site):
+            self.env.emit(CloseTunnels(session="", upstreams=frozenset([attempt.upstream.id]), only_broken=True))
+
 
 def _outcome(error: Failure | None, fault: Failure | None) -> Outcome:
-    """A 404 is the site's right answer, unless the upstream's peers are getting pages."""
+    """A 404 and most other 4xx are the site's right answer to that request."""
     status = (error and error.status) or 200
     if error and error.blame is Blame.BLOCK:
         return Outcome.BLOCKED

@@ -26,7 +26,7 @@ async def deliver(engine: Engine, fetch: Fetch, exchange: Exchange) -> str | Non
         if upload:
             upload.cancel_continue()
         start = _head(fetch, exchange, chunked) + _framed(exchange, exchange.content, chunked)
-        client.write(start)
+        client.write(start, is_whole=body.done)
         engine.spending.carry(job, attempt, len(start) + len(request.fields) + len(request.body))
         waited = 0.0 if body.done else await _stream(engine, fetch, exchange, chunked)
         engine.results.delivered(job, attempt, _page(exchange, waited))

@@ -23,7 +23,8 @@ from aiohttp.http_exceptions import BadHttpMessage, BadHttpMethod, InvalidHeader
 from gateway.proxy.replies import plain_error
 from gateway.proxy.requests import Decrypted
 from gateway.upstream.alarms import Alarms
-from gateway.upstream.link import Link, close, half_close
+from gateway.upstream.link import Link
+from gateway.upstream.transports import close, flush, half_close, write_soon
 
 MAX_HEAD = 128 * 1024
 HEAD_TIME = 10.0  # It runs from the connect for a first request, and from the first byte for later ones.
@@ -52,11 +53,16 @@ class Client:
     def gone(self) -> bool:
         return self.connection.transport is None or self.connection.transport.is_closing()
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: bytes, *, is_whole: bool = False) -> None:
+        """`is_whole` says that this is all of a response."""
         transport = self.connection.transport
         if transport is None or transport.is_closing():
             raise ConnectionResetError("the client has gone")
-        transport.write(data)
+        if is_whole and self.keep_alive:
+            write_soon(self.connection.loop, transport, data)
+        else:
+            flush(transport)
+            transport.write(data)
 
     async def drain(self, seconds: float) -> None:
         try:
@@ -70,6 +76,7 @@ class Client:
         self.keep_alive = False
         transport = self.connection.transport
         if transport and not declared and not transport.is_closing():
+            flush(transport)
             transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
             transport.abort()
         elif transport:
@@ -94,7 +101,7 @@ class _Tail:
 
 
 class Connection(web.RequestHandler):
-    __slots__ = ("_front", "_head_bytes", "_last_body", "_serving", "_unanswered", "decrypted", "eof")
+    __slots__ = ("_front", "_head_bytes", "_last_body", "_serving", "_unanswered", "decrypted", "eof", "loop")
 
     def __init__(self, front: Front, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(
@@ -108,7 +115,7 @@ class Connection(web.RequestHandler):
             max_field_size=MAX_HEAD,
             max_headers=1024,
         )
-        self._front = front
+        self._front, self.loop = front, loop
         self._head_bytes = 0
         self._last_body: StreamReader | None = None  # It is None until a request has been parsed.
         self._serving: asyncio.Task[None] | None = None
@@ -160,9 +167,18 @@ class Connection(web.RequestHandler):
     def eof_received(self) -> bool:  # type: ignore[override]
         """Stay open to answer a whole request. A client's close looks the same as its half-close."""
         self.eof = True
+        self._flush()
         body = self._last_body
         is_owed_an_answer = self._unanswered > 0 and body is not None and (self._upgraded or body.is_eof())
         return is_owed_an_answer and not self.decrypted  # TLS cannot stay half open.
+
+    def force_close(self) -> None:
+        self._flush()
+        super().force_close()
+
+    def _flush(self) -> None:
+        if self.transport:
+            flush(self.transport)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self.force_close()

@@ -18,6 +18,7 @@ from gateway.proxy.hello import FirstBytes, classify, read_hello
 from gateway.proxy.requests import Decrypted, Target, checked_target
 from gateway.tasks import Tasks
 from gateway.upstream.link import Link
+from gateway.upstream.transports import flush
 
 SILENT_CLIENT = 0.25  # A client that has sent nothing by then may be waiting for the server to speak.
 # Mail, news, LDAP, DNS, FTP, XMPP, AMQP, IRC and MQTT clients start TLS on these, and name no protocol.
@@ -103,6 +104,7 @@ class Interceptor:
 async def _accept_tls(client: Link, context: ssl.SSLContext) -> None:
     """`start_tls` takes no bytes that have been read already, so the hello is fed to its protocol."""
     loop, transport, hello = asyncio.get_running_loop(), client.transport, client.take()
+    flush(transport)
 
     def feed() -> None:
         if not transport.is_closing():

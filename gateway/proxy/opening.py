@@ -128,10 +128,10 @@ class Opening:
             link = await self._services.dialer.tunnel(job, attempt)
             if job.witness or job.over:
                 return link  # The job no longer needs it, so the target is not sent another hello.
-            link.write(hello)
+            link.write_soon(hello)
             return await _answer(self._engine, job, attempt, link)
 
-        first_link.write(hello)
+        first_link.write_soon(hello)
         await first_link.wait(self._client, first.stage_began + EARLIEST_HEDGE)
         # Most answers come before a hedge is due, which saves starting a task.
         if starts_like_tls(first_link.buffer):

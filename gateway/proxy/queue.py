@@ -14,7 +14,7 @@ from math import ceil, inf
 from typing import Protocol
 
 from gateway.policy.engine import Engine
-from gateway.policy.model.attempt import Attempt, Caller
+from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.failures import Refused
 from gateway.policy.model.job import Claim, Job, Wait
 from gateway.policy.model.session import Session
@@ -63,12 +63,11 @@ class Queue:
     def waiting(self) -> int:
         return len(self._line_of)
 
-    async def admit(self, job: Job, client: Caller) -> None:
-        lease = job.options.lease
-        if lease and self._engine.env.shared and lease not in self._engine.leases.by_id:
+    async def find_lease(self, id: str) -> None:
+        """Another gateway may have granted it just now."""
+        if self._engine.env.shared and id not in self._engine.leases.by_id:
             with suppress(Refused):
-                await self._peers.catch_up()  # Another gateway may have granted it just now.
-        self._engine.admit(job, client)
+                await self._peers.catch_up()
 
     def pick(self, job: Job) -> Attempt | None:
         """The job's next attempt, if it need not wait. Raises `ConnectionError` if its client has left."""

@@ -14,7 +14,8 @@ from gateway.proxy import splice
 from gateway.proxy.hello import ends_with_close_notify
 from gateway.proxy.services import Services
 from gateway.upstream.alarms import Alarm, Alarms
-from gateway.upstream.link import Link, close, half_close
+from gateway.upstream.link import Link
+from gateway.upstream.transports import close, flush, half_close
 
 
 class Relay:
@@ -61,10 +62,10 @@ class Relay:
         near.peer, far.peer = far, near
         self._alarm: Alarm | None = Alarm(alarms, self._due, self._time_out)
         # The ends take over what the links had seen: first their bytes, then how they ended.
-        if upstream.buffer:
-            far.data_received(upstream.take())
-        if client.buffer:
-            near.data_received(client.take())
+        for source, sink in (upstream, client), (client, upstream):
+            if data := source.take():
+                sink.write_soon(data)
+                self.moved(data, len(data), source is upstream)
         for end, link in ((far, upstream), (near, client)):
             if link.congested:
                 end.pause_writing()
@@ -192,6 +193,7 @@ class _End(asyncio.Protocol):
         sink = self.peer.transport
         if sink.is_closing():
             return
+        flush(sink)
         sink.write(data)
         size = len(data)
         if size >= splice.MIN_READ and hasattr(os, "splice"):

@@ -222,7 +222,9 @@ class Proxy:
         fetch, error, upgraded = Fetch(self._services, job, client, request), None, False
         self._fetching[job] = client
         try:
-            await self.queue.admit(job, client.connection)
+            if job.options.lease:
+                await self.queue.find_lease(job.options.lease)
+            engine.admit(job, client.connection)
             exchange = await fetch.run()
             if self._draining:
                 client.keep_alive = False

@@ -105,10 +105,11 @@ class StandbyTunnels:
         return None
 
     def _refill(self, target: _Target, like: Job, now: float) -> None:
-        wanted = target.demand.wanted(self._opening_time(like))
+        opening_time = self._opening_time(like)
+        wanted = target.demand.wanted(opening_time)
         if wanted <= len(target.ready):
             return
-        late = now - self._too_slow(like)
+        late = now - _too_slow(opening_time)
         coming = [attempt for attempt in target.opening if attempt.began > late]
         room = min(2 * wanted - len(target.opening), self._limit - self.count)
         for _ in range(min(wanted - len(target.ready) - len(coming), room)):
@@ -138,7 +139,8 @@ class StandbyTunnels:
             self._engine.dropped(job, attempt)
         else:
             link.wait_until(never)
-            if self._targets.get(_key(job, target.through)) is target and attempt.took < self._too_slow(job):
+            is_quick = attempt.took < _too_slow(self._opening_time(job))
+            if is_quick and self._targets.get(_key(job, target.through)) is target:
                 target.ready.append(_Tunnel(job, attempt, link))
             else:
                 self._drop(_Tunnel(job, attempt, link))
@@ -146,12 +148,9 @@ class StandbyTunnels:
             target.opening.remove(attempt)
 
     def _opening_time(self, job: Job) -> float:
-        stages = (Stage.HANDSHAKE, Stage.TUNNEL) if job.server_name else (Stage.HANDSHAKE,)
-        return sum(self._engine.scores.median(job.site, stage).value for stage in stages)
-
-    def _too_slow(self, job: Job) -> float:
-        """An opening that takes this long may never finish, and if it does, will be slow to use too."""
-        return max(EARLIEST_HEDGE, 3 * self._opening_time(job))
+        median = self._engine.scores.median
+        securing = median(job.site, Stage.TUNNEL).value if job.server_name else 0.0
+        return median(job.site, Stage.HANDSHAKE).value + securing
 
     def _is_usable(self, tunnel: _Tunnel, now: float) -> bool:
         job, attempt, link = tunnel
@@ -165,6 +164,11 @@ class StandbyTunnels:
         self.count -= 1
         tunnel.link.close()
         self._engine.dropped(tunnel.job, tunnel.attempt)
+
+
+def _too_slow(opening_time: float) -> float:
+    """An opening that takes this long may never finish, and if it does, will be slow to use too."""
+    return max(EARLIEST_HEDGE, 3 * opening_time)
 
 
 def _key(job: Job, through: Upstream | None = None) -> Hashable:

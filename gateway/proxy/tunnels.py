@@ -39,7 +39,7 @@ class Tunnels:
         if not job.site.rule.intercept:
             self._unanswered[job] = replies
         else:
-            client.write(replies.accepted(job))
+            client.write_soon(replies.accepted(job))
             await self._interceptor.wait_for_hello(client)
             if self._interceptor.take(job, client):
                 return
@@ -49,11 +49,13 @@ class Tunnels:
         opening = Opening(self._services, job, client)
         self._clients[job] = client
         try:
-            await self._services.queue.admit(job, client)
+            if job.options.lease:
+                await self._services.queue.find_lease(job.options.lease)
+            self._services.engine.admit(job, client)
             await opening.open()
             job.status = 200
             if self._unanswered.pop(job, None):
-                client.write(replies.accepted(job))
+                client.write_soon(replies.accepted(job))
             first = await opening.first_bytes()
             # The hello may have come late, or may name a site where the CONNECT gave only an address.
             if self._interceptor.take(job, client):

@@ -162,7 +162,7 @@ class Exchange:
         else:
             line, login = f"{request.method} {request.url} HTTP/1.1\r\n", proxy_authorization(attempt)
         self._dialer.engine.limits.sent(self.job, attempt, now)
-        self.link.write(b"".join((line.encode(), request.fields, login.encode(), b"\r\n", request.body)))
+        self.link.write_soon(b"".join((line.encode(), request.fields, login.encode(), b"\r\n", request.body)))
 
     async def receive(self, interim: Callable[[Head], None] | None = None) -> None:
         """Read up to the final head. Raises `Failed`, with the link closed, unless it is the target's."""

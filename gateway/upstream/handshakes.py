@@ -32,7 +32,8 @@ def proxy_authorization(attempt: Attempt) -> str:
 
 async def http_connect(job: Job, attempt: Attempt, link: Link) -> None:
     target = authority(job.host, job.port)
-    link.write(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{proxy_authorization(attempt)}\r\n".encode())
+    request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{proxy_authorization(attempt)}\r\n"
+    link.write_soon(request.encode())
     for _ in range(MAX_INTERIM):
         head = await read_head(link)
         if 200 <= head.status < 300:
@@ -50,7 +51,7 @@ async def socks5(job: Job, attempt: Attempt, link: Link) -> None:
         target = b"\3" + _length_prefixed(job.host)
     else:
         target = (b"\1" if address.version == 4 else b"\4") + address.packed
-    link.write(b"\5\1\0" + target + job.port.to_bytes(2))
+    link.write_soon(b"\5\1\0" + target + job.port.to_bytes(2))
     version, code = await link.read_exactly(2)
     if version != 5:
         raise BadReply("not a SOCKS5 reply")
@@ -63,7 +64,7 @@ async def socks5(job: Job, attempt: Attempt, link: Link) -> None:
 
 
 async def _socks5_login(attempt: Attempt, link: Link) -> None:
-    link.write(b"\5\2\0\2" if attempt.credentials else b"\5\1\0")
+    link.write_soon(b"\5\2\0\2" if attempt.credentials else b"\5\1\0")
     try:
         version, method = await link.read_exactly(2)
     except EOFError, ConnectionError:
@@ -71,7 +72,7 @@ async def _socks5_login(attempt: Attempt, link: Link) -> None:
     if version != 5:
         raise BadReply("not a SOCKS5 reply: is the scheme right?")
     if method == 2 and attempt.credentials:
-        link.write(b"\1" + b"".join(map(_length_prefixed, attempt.credentials)))
+        link.write_soon(b"\1" + b"".join(map(_length_prefixed, attempt.credentials)))
         if (await link.read_exactly(2))[1]:
             raise _failed(Kind.PROXY_AUTH, "SOCKS5: the username or password was rejected")
     elif method:
@@ -95,7 +96,7 @@ async def socks4a(job: Job, attempt: Attempt, link: Link) -> None:
 
 async def _socks4_request(job: Job, attempt: Attempt, link: Link, address: IPv4Address, name: bytes) -> None:
     user = attempt.credentials[0].encode() if attempt.credentials else b""
-    link.write(b"\4\1" + job.port.to_bytes(2) + address.packed + user + b"\0" + name)
+    link.write_soon(b"\4\1" + job.port.to_bytes(2) + address.packed + user + b"\0" + name)
     version, code = await link.read_exactly(2)
     if version not in (0, 4) or not 90 <= code <= 93:
         raise BadReply("not a SOCKS4 reply: is the scheme right?")

@@ -3,7 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gateway.policy.model.upstream import Upstream
 from gateway.upstream.alarms import never
@@ -15,7 +15,8 @@ CLOSES_AT_ONCE = 0.05  # A server that closes after each response, and does not 
 SHORTEST_KEEP_ALIVE = 1.0
 
 
-class _Idle(NamedTuple):
+@dataclass(slots=True)
+class _Idle:
     route: Hashable
     upstream: Upstream
     since: float
@@ -25,7 +26,7 @@ class _Idle(NamedTuple):
 class IdleLinks:
     def __init__(self) -> None:
         self.limit = 0
-        self._by_route: dict[Hashable, list[Link]] = {}  # Each list has its oldest link first.
+        self._by_route: dict[Hashable, dict[Link, None]] = {}  # Each has its oldest link first.
         self._oldest_first: OrderedDict[Link, _Idle] = OrderedDict()
 
     def __len__(self) -> int:
@@ -34,7 +35,7 @@ class IdleLinks:
     def take(self, route: Hashable) -> Link | None:
         """The newest. Its peer may be closing it just now, so it is for a request that can be sent again."""
         while links := self._by_route.get(route):
-            link = self._remove(links[-1])
+            link = self._remove(next(reversed(links)))
             if not link.eof and not link.buffer:
                 return link
             link.abort()
@@ -45,23 +46,22 @@ class IdleLinks:
         links = [link for link in self._by_route.get(route, ()) if not link.eof and not link.buffer]
         now = time.monotonic()
         for link in reversed(links):
-            _, _, since, was_reused = self._oldest_first[link]
-            is_outlived = self._oldest_first[links[0]].since < since - SHORTEST_KEEP_ALIVE
-            if (is_outlived or now < since + SHORTEST_KEEP_ALIVE) and (
-                was_reused or now > since + CLOSES_AT_ONCE
-            ):
+            idle = self._oldest_first[link]
+            is_outlived = self._oldest_first[links[0]].since < idle.since - SHORTEST_KEEP_ALIVE
+            stays_open = idle.was_reused or now > idle.since + CLOSES_AT_ONCE
+            if stays_open and (is_outlived or now < idle.since + SHORTEST_KEEP_ALIVE):
                 return self._remove(link)
         return None
 
     def put(self, route: Hashable, upstream: Upstream, link: Link, *, was_reused: bool) -> None:
-        links = self._by_route.setdefault(route, [])
+        links = self._by_route.setdefault(route, {})
         link.wait_until(never)
-        links.append(link)
+        links[link] = None
         self._oldest_first[link] = _Idle(route, upstream, time.monotonic(), was_reused)
         upstream.load.idle += 1
         upstream.vendor.idle += 1
         if len(links) > PER_ROUTE:
-            self._remove(links[0]).close()
+            self._remove(next(iter(links))).close()
         elif len(self._oldest_first) > self.limit:
             self._remove(next(iter(self._oldest_first))).close()
 
@@ -78,11 +78,11 @@ class IdleLinks:
                 self._remove(link).close()
 
     def _remove(self, link: Link) -> Link:
-        route, upstream, _, _ = self._oldest_first.pop(link)
-        links = self._by_route[route]
-        links.remove(link)
+        idle = self._oldest_first.pop(link)
+        links = self._by_route[idle.route]
+        del links[link]
         if not links:
-            del self._by_route[route]
-        upstream.load.idle -= 1
-        upstream.vendor.idle -= 1
+            del self._by_route[idle.route]
+        idle.upstream.load.idle -= 1
+        idle.upstream.vendor.idle -= 1
         return link

@@ -5,26 +5,9 @@ from collections.abc import Awaitable
 from typing import cast
 
 from gateway.upstream.alarms import Alarm, Alarms, Due, never
+from gateway.upstream.transports import close, flush, write_soon
 
 HIGH_WATER = 256 * 1024
-FLUSH_TIME = 600.0  # A closed connection whose peer has stopped reading is aborted after this.
-
-
-def close(transport: asyncio.Transport) -> None:
-    """Close once the write buffer is flushed, or after `FLUSH_TIME` if the peer does not read it."""
-    if not transport.is_closing():
-        if transport.get_write_buffer_size():
-            asyncio.get_running_loop().call_later(FLUSH_TIME, transport.abort)
-        transport.close()
-
-
-def half_close(transport: asyncio.Transport) -> None:
-    """Tell the peer that no more is coming, where the transport can."""
-    if transport.can_write_eof() and not transport.is_closing():
-        try:
-            transport.write_eof()
-        except OSError:  # The peer has reset the connection.
-            transport.abort()
 
 
 class Link(asyncio.Protocol):
@@ -154,8 +137,13 @@ class Link(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         """Writing to a lost connection does nothing: the next read says what happened."""
+        flush(self.transport)
         if not self.transport.is_closing():
             self.transport.write(data)
+
+    def write_soon(self, data: bytes) -> None:
+        """For a message that is followed by a wait for its answer."""
+        write_soon(self._loop, self.transport, data)
 
     @property
     def congested(self) -> bool:

@@ -52,6 +52,8 @@ class Strategies:
 
     def explore(self, job: Job, tier: Tier, now: float) -> Upstream | None:
         """A probe or a new upstream that is due a try. A job gets one, and only so many may fail overall."""
+        if not any(tier.unproven):
+            return None
         ready = len(tier.ready)
         for ring in tier.rings[Standing.PROBE : Standing.BLOCKED if ready else Standing.SCREENED]:
             if ring and not _has_explored(job) and self.limits.exploration.allows(self.stats.jobs, now):

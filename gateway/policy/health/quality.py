@@ -42,13 +42,8 @@ class Quality:
         upstream, trust, baseline = attempt.upstream, attempt.upstream.trust, job.site.baseline
         is_trusted = not trust.suspicion and not (trust.by_site and job.site.name in trust.by_site)
         fault, weight = self._rarest(signs.faults, baseline) if signs.faults else ("", 0.0)
-        if (
-            self._questions.is_owed(upstream)
-            or weight
-            or signs.oddities
-            or trust.suspicion
-            or (signs.faults and job.session)
-        ):
+        is_notable = weight or signs.oddities or (signs.faults and job.session)
+        if is_notable or trust.suspicion or self._questions.is_owed(upstream):
             self._suspect(job, upstream, result, signs, now)
         failure = None
         if not weight:
@@ -164,8 +159,14 @@ def _add(baseline: Baseline, signs: Signs) -> None:
     if baseline.rates or signs.faults or signs.oddities:
         # A young site must soon forget its broken upstreams' first results. Later a steady rate matters more.
         step = max(0.1, 1 / baseline.results) if baseline.results < SETTLED else 0.03
-        rates = {sign: rate * (1 - step) for sign, rate in baseline.rates.items() if rate > LOWEST_RATE}
-        baseline.rates = rates | {sign: rates.get(sign, 0) + step for sign in signs.faults + signs.oddities}
+        rates = baseline.rates
+        for sign, rate in tuple(rates.items()):
+            if rate > LOWEST_RATE:
+                rates[sign] = rate * (1 - step)
+            else:
+                del rates[sign]
+        for sign in signs.faults + signs.oddities:
+            rates[sign] = rates.get(sign, 0) + step
 
 
 def _forgive(trust: Trust, site: str) -> None:

@@ -20,8 +20,9 @@ class Outcome(StrEnum):
     BROKEN = "broken"  # an answer that is the upstream's fault
 
 
-class Page(NamedTuple):
-    """A plain response that has arrived, or that has taken too long."""
+@dataclass(slots=True)
+class Page:
+    """A response that has arrived, or that has taken too long."""
 
     status: int
     size: int
