@@ -374,3 +374,12 @@ def test_a_stored_block_replaces_the_known_ones_deadline(bench):
     )
     bench.wait(400)
     assert bench.block_on(first).state is State.COOLING
+
+
+def test_an_answer_that_is_still_arriving_starts_the_count_of_witnessed_failures_again(bench):
+    first, second, _ = bench.upstreams
+    for n in range(3):
+        bench.wait(1)
+        witnessed(bench, first, second, host=f"{n}.test")
+        bench.start(first).answer()
+        assert first.health.since < 0

@@ -155,4 +155,4 @@ def test_a_probe_that_is_blocked_again_waits_longer_and_any_other_answer_ends_th
     bench.block(bench.upstreams[0])
     bench.wait(300)
     bench.start(bench.upstreams[0]).succeed(status)
-    assert left(bench) == wait
+    assert (left(bench), bool(bench.engine.blocks.by_site)) == (wait, bool(wait))

@@ -275,3 +275,11 @@ def test_blocks_and_broken_answers_are_counted_apart_from_pages():
     assert (site.failures, site.blocks, stats.latency_sum) == (2, 1, 0)
     assert list(stats.recent_failed) == [error.job, broken.job]
     assert stats.failures == {"target_http_error": 1, "bad_results": 1, "target_blocked": 1}
+
+
+def test_a_job_that_ran_out_of_time_at_a_paced_site_is_told_so():
+    bench = Bench(specs(1))
+    bench.pace(1)
+    request = Request(bench, bench.job())
+    bench.wait(25)
+    assert "site.test was refusing requests as too quick" in str(request.refusal())

@@ -102,9 +102,10 @@ def test_an_empty_tunnel_does_not_change_it_either():
 
 def test_a_session_is_suspected_for_a_common_fault_and_other_jobs_are_not(bench):
     first, second, *others = bench.upstreams
-    give(bench, 403, others * 4)
-    give(bench, 403, [first] * 2)
-    give(bench, 403, [second] * 2, user="session-b")
+    give(bench, 403, others * 9, "closed.test")
+    give(bench, 302, [first])
+    give(bench, 403, [first] * 2, "closed.test")
+    give(bench, 403, [second] * 2, "closed.test", user="session-b")
     assert [upstream.is_in_doubt for upstream in (first, second)] == [False, True]
 
 

@@ -74,8 +74,8 @@ def test_a_failure_or_an_answer_that_came_late_is_not_taken_for_a_client_that_ga
     assert bench.start(**SESSION).upstream is not pin
     bench, pin = settled()
     bench.start(**SESSION).transfer(received=0, cut=True)
-    bench.start(**SESSION).open().answer(seconds=3)
     bench.wait(1)
+    bench.start(**SESSION).open().answer(seconds=3)
     assert not is_hurried(bench)
 
 
@@ -111,7 +111,7 @@ def test_after_failures_that_could_not_be_retried_the_next_request_tries_another
     for _ in range(min(on_pin + 1, 4)):
         bench.wait(1)
         used.append(FAILURES[failure](bench))
-    assert used.count(pin) == on_pin
+    assert [upstream is pin for upstream in used] == [n < on_pin for n in range(len(used))]
 
 
 def test_only_one_request_for_that_site_tries_another_first_and_it_gets_the_usual_time():
@@ -179,3 +179,12 @@ def test_a_candidate_that_is_dead_does_not_show_that_the_site_is_down():
         bench.start(upstream).fail(Kind.TUNNEL_REFUSED)
     request = fail_twice(bench, Kind.TUNNEL_REFUSED).retry().fail(Kind.CONNECT_REFUSED)
     assert request.retry().upstream is not pin
+
+
+def test_a_site_was_down_if_a_candidate_failed_there_too_whichever_upstream_then_reaches_it():
+    bench, pin = settled(9)
+    request = fail_twice(bench, Kind.TUNNEL_REFUSED).retry().fail(Kind.TUNNEL_REFUSED)
+    failing, working = [u for u in bench.upstreams if u not in (pin, request.upstream)][:2]
+    bench.start(failing).fail(Kind.TUNNEL_REFUSED)
+    bench.start(working).succeed()
+    assert not is_hurried(bench)

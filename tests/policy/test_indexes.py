@@ -195,3 +195,13 @@ def test_a_sites_index_holds_only_what_is_in_service_and_goes_with_its_blocks(lo
     for _ in range(2):
         bench.wait(3601)
     assert bench.engine.indexes._site_indexes == {}
+
+
+def test_a_sites_index_passes_over_the_block_of_an_upstream_that_has_gone():
+    bench = Bench(specs(40))
+    for upstream in bench.upstreams:
+        bench.block(upstream, retry_after=100)
+    bench.refusal()
+    bench.load(specs(39))
+    bench.wait(100)
+    assert bench.serve() in bench.upstreams

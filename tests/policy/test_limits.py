@@ -173,3 +173,14 @@ def test_a_post_keeps_the_exit_of_its_session_or_lease(user):
     bench = Bench(specs(2, rotating=True))
     bench.lease(bench.upstreams[0])
     assert len({bench.start(user=user, method="POST", server_name="a").attempt.exit for _ in range(2)}) == 1
+
+
+def test_an_unused_tunnel_gives_back_its_place_in_the_budget_for_exploration_only_once():
+    bench = Bench(specs(30))
+    bench.prove(bench.upstreams[0])
+    request = bench.start().open()
+    for _ in range(9):
+        bench.start()
+    for _ in range(3):
+        bench.engine.unused(request.job, request.attempt)
+    assert [bench.start().attempt.role for _ in range(2)] == [Role.EXPLORATION, Role.ORDINARY]

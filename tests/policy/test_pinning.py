@@ -9,6 +9,7 @@ from gateway.policy.model.failures import Failure, Kind, Stage
 from gateway.policy.model.job import Claim
 from gateway.policy.model.options import EVERYTHING
 from gateway.policy.model.rules import SiteRule
+from gateway.policy.model.session import Pin
 from gateway.policy.model.upstream import Standing
 from tests.policy.bench import Bench, specs
 
@@ -322,12 +323,12 @@ def test_first_requests_agree_on_an_upstream_even_if_the_session_has_reported_th
     for _ in range(2):
         bench.engine.reports.by_session("a", "site.test", None)
         first = bench.start(user="session-a")
-    assert bench.start(user="session-a").upstream is first.upstream
+    assert Pin.of(bench.start(user="session-a").attempt) == Pin.of(first.attempt)
 
 
-def test_a_stale_connection_is_no_failure_of_the_pin():
+def test_a_stale_connection_or_an_attempt_that_was_dropped_is_no_failure_of_the_pin():
     bench, pin = settled()
-    request = bench.start(user="session-a").fail(Kind.STALE_CONNECTION).next()
+    request = bench.start(user="session-a").fail(Kind.STALE_CONNECTION).next().drop().next()
     assert (request.wait, request.fail().retry().upstream) == (None, pin)
 
 

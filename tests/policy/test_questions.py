@@ -27,14 +27,20 @@ def suspected(result=lambda request: request.page(size=900), usual=lambda reques
     return bench, bench.engine.questions.due()
 
 
+def page_of_its_url(request):
+    return request.page(url=id(request.job), digest=id(request.job))
+
+
+def same_page_for_any_url(request):
+    page_of_its_url(request.bench.start(request.bench.upstreams[1]))
+    return request.page(url=id(request.job))
+
+
 @pytest.mark.parametrize(
     "results",
     [
         (lambda request: request.page(size=900), lambda request: request.page()),
-        (
-            lambda request: request.page(url=id(request.job)),
-            lambda request: request.page(url=id(request.job), digest=id(request.job)),
-        ),
+        (same_page_for_any_url, page_of_its_url),
         (lambda request: request.page(digest=id(request.job)), lambda request: request.page()),
         (lambda request: request.transfer(), lambda request: request.open(0.2).transfer()),
         (lambda request: request.page(302), lambda request: request.page()),
@@ -83,7 +89,10 @@ def test_questions_are_rationed():
 
 def test_peers_are_asked_after_a_wrong_answer_and_not_after_a_right_one_or_none():
     bench, [(_, question)] = suspected()
-    needs = [bench.engine.questions.needs_peers(question, each) for each in (PAGE, FAILS, Answer(True), None)]
+    needs = [
+        bench.engine.questions.needs_peers(question, each)
+        for each in (Answer(False), FAILS, Answer(True), None)
+    ]
     assert needs == [True, False, False, False]
 
 

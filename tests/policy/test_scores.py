@@ -54,7 +54,8 @@ def test_each_answer_halves_the_error_rate_and_the_first_clears_it():
     assert (rates, bench.engine.scores.unsaved) == ([0, 0.15], set(bench.upstreams))
 
 
-def test_an_answer_ends_what_a_failed_screening_showed():
+@pytest.mark.parametrize(("alive", "screened"), [(False, None), (True, True)])
+def test_an_answer_ends_only_what_a_failed_screening_showed(alive, screened):
     bench = Bench(specs(1))
-    bench.engine.attribution.screened(bench.upstreams[0], alive=False)
-    assert bench.serve().score.screened is None
+    bench.engine.attribution.screened(bench.upstreams[0], alive=alive)
+    assert bench.serve().score.screened is screened
