@@ -357,7 +357,7 @@ class World(AsyncExitStack):
             *map(str, command), stdin=pipe, stdout=pipe, stderr=pipe, env=self.env(env), cwd=self.folder
         )
         self.callback(lambda: process.returncode is None and process.kill())
-        output, errors = await process.communicate(input or b"")
+        output, errors = await process.communicate(input)
         return process.returncode, output.decode(), errors.decode()
 
     async def cli(self, *args, **options):

@@ -16,7 +16,7 @@ from gateway.policy.health.attribution import Attribution
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.failures import Failure
 from gateway.policy.model.job import Job, Site
-from gateway.policy.model.pace import Exit, Slowdown
+from gateway.policy.model.pace import Slowdown
 
 ENOUGH = 3  # After this many refusals in a row, the URL itself is suspected.
 ENOUGH_IF_ONCE_SERVED = 15
@@ -26,8 +26,7 @@ FIRST_BACKOFF = 0.25  # A job waits this long after its second 429, and twice as
 
 @dataclass(slots=True, frozen=True)
 class _Cost:
-    upstream: str
-    exit: Exit | None
+    attempt: Attempt
     slowdown: Slowdown | None
 
 
@@ -41,14 +40,11 @@ class _Url:
     costs: deque[_Cost] = field(default_factory=partial(deque, maxlen=MAX_COSTS))
     exit_serves_others: bool = False  # One that has refused it has served another URL, just before or after.
     is_at_fault: bool = False
-
-    @property
-    def others_are_served(self) -> bool:
-        return self.site.pace.pages > self.pages_before
+    unproven: Attempt | None = None  # On a site with many bad URLs, a 429 counts only once its URL is served.
 
     def is_suspect(self, refusals: int) -> bool:
         if self.was_served:
-            return refusals >= ENOUGH_IF_ONCE_SERVED and self.others_are_served
+            return refusals >= ENOUGH_IF_ONCE_SERVED and self.site.pace.pages > self.pages_before
         return refusals >= ENOUGH
 
 
@@ -74,9 +70,13 @@ class Refusals:
         if exit and is_ban:
             self._pacing.excuse(site, exit, exit.slowdown)
         elif exit:
-            slowdown = None if is_suspect else self._pacing.refused(site, exit, attempt, now)
+            has_bad_urls = site.pace.bad_urls > 1 and now < site.pace.served_at + 1
+            if has_bad_urls and site.rule.retry_blocked and not url.was_served:
+                url.unproven = url.unproven or attempt
+            elif not is_suspect:
+                slowdown = self._pacing.refused(site, exit, attempt, now)
             _back_off(job, attempt, block, now)
-        url.costs.append(_Cost(attempt.upstream.id, exit, slowdown))
+        url.costs.append(_Cost(attempt, slowdown))
 
         is_retried = self._may_retry(job)
         # A lone endpoint is taken for one address only once new connections have not helped.
@@ -89,7 +89,6 @@ class Refusals:
             self._sessions.unpin(session)  # It has no address to lose yet, and no client to report for it.
         if is_suspect and not is_retried:
             self._in_doubt[site] = url
-            self._decide(url)
         return is_retried
 
     def served(self, job: Job, attempt: Attempt, now: float) -> None:
@@ -98,10 +97,12 @@ class Refusals:
         if job.session and job.session.challenge:
             self._sessions.passed_challenge(job, job.session)
         if self._urls and (url := self._urls.get(job.url)) and url.costs:
+            if url.unproven and url.unproven.paced:
+                self._pacing.refused(job.site, url.unproven.paced, url.unproven, now)
             self._forget(job.url)
             self._urls[job.url] = _Url(job.site, was_served=True)
         if self._in_doubt and (url := self._in_doubt.get(job.site)):
-            url.exit_serves_others |= any(cost.upstream == attempt.upstream.id for cost in url.costs)
+            url.exit_serves_others |= any(cost.attempt.upstream is attempt.upstream for cost in url.costs)
             self._decide(url)
 
     def _may_retry(self, job: Job) -> bool:
@@ -117,14 +118,13 @@ class Refusals:
 
     def _decide(self, url: _Url) -> None:
         """Exits that have served nothing may all be banned, so one of them is let back to show it."""
-        if not url.others_are_served:
-            return
         for cost in url.costs if url.exit_serves_others else [url.costs[0]]:
-            self._attribution.blocks.forgive(url.site.name, cost.upstream)
-            if cost.exit:
-                self._pacing.excuse(url.site, cost.exit, cost.slowdown)
+            self._attribution.blocks.forgive(url.site.name, cost.attempt.upstream.id)
+            if cost.attempt.paced:
+                self._pacing.excuse(url.site, cost.attempt.paced, cost.slowdown)
         if url.exit_serves_others:
             url.is_at_fault = True
+            url.site.pace.bad_urls += 1
             del self._in_doubt[url.site]
 
     def _url(self, job: Job) -> _Url:

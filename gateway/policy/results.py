@@ -46,7 +46,10 @@ class Results:
         """A plain body is taking longer than `slow_after`, and its client may not wait for the rest."""
         found = signs.of_page(page, attempt, job.site)
         if signs.SLOW in found.faults and not job.outcome:
-            self._judge(job, attempt, page, found, self.env.clock())
+            now = self.env.clock()
+            # If its peers are as slow, what the client gets is not known until the body ends.
+            if failure := self.quality.record(job, attempt, page, found, now):
+                self._count(job, attempt, page, failure, now)
 
     def lagged(self, job: Job, attempt: Attempt, transfer: Transfer) -> bool:
         """Whether a tunnel is overdue now. A slow upstream would get many more before it is judged."""
@@ -68,6 +71,11 @@ class Results:
         failure = self.quality.record(job, attempt, result, found, now)
         if not failure and isinstance(result, Transfer) and result.cut and not result.received:
             failure = Failure(Kind.BAD_RESULTS, Stage.TUNNEL, "the tunnel was cut after the TLS handshake")
+        self._count(job, attempt, result, failure, now)
+
+    def _count(
+        self, job: Job, attempt: Attempt, result: Page | Transfer | None, failure: Failure | None, now: float
+    ) -> None:
         outcome = _outcome(attempt.failure, failure)
         may_be_lost = isinstance(result, Page) or (result is not None and not result.received)
         if failure or not (may_be_lost and job.is_abandoned(now)):
@@ -90,7 +98,9 @@ class Results:
         if job.outcome is Outcome.BROKEN:
             self.stats.count(job.site, failure)
         if self.quality.is_distrusted(attempt.upstream, job.site):
-            self.env.emit(CloseTunnels(session="", upstreams=frozenset([attempt.upstream.id]), only_broken=True))
+            self.env.emit(
+                CloseTunnels(session="", upstreams=frozenset([attempt.upstream.id]), only_broken=True)
+            )
 
 
 def _outcome(error: Failure | None, fault: Failure | None) -> Outcome:

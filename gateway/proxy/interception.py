@@ -23,6 +23,10 @@ from gateway.upstream.transports import flush
 SILENT_CLIENT = 0.25  # A client that has sent nothing by then may be waiting for the server to speak.
 # Mail, news, LDAP, DNS, FTP, XMPP, AMQP, IRC and MQTT clients start TLS on these, and name no protocol.
 OTHER_PROTOCOLS = frozenset({465, 563, 636, 853, 989, 990, 993, 995, 5223, 5671, 6697, 8883})
+REJECTED = (
+    "a client rejected our certificate for {name}: have it trust the CA (`rotagate ca` says how), "
+    "or set `intercept: false` for a site whose certificate it pins"
+)
 
 
 class Interceptor:
@@ -55,16 +59,22 @@ class Interceptor:
 
     def take(self, job: Job, client: Link) -> bool:
         """Take the client's connection, if it starts with a ClientHello that is to be opened."""
-        if not self._engine.sites.intercepts or classify(client.buffer) is not FirstBytes.HELLO:
+        sites = self._engine.sites
+        if not sites.intercepts or classify(client.buffer) is not FirstBytes.HELLO:
             return False
         hello, name = read_hello(client.buffer), job.host
         with suppress(Refused):
             name = checked_target(hello.server_name, job.port).host
         is_http = b"http/1.1" in hello.protocols if hello.protocols else job.port not in OTHER_PROTOCOLS
-        rules = [self._engine.sites.rule_of(host) for host in (job.host, name)]
-        own_rules = [rule for rule in rules if rule is not self._engine.env.rules.other_sites]
-        if not is_http or not all(rule.intercept for rule in own_rules or rules):
-            return False
+        try:
+            if not (sites.opens(job.host, name) and is_http):
+                if not job.id:  # It has no upstream yet, so the rules of the site that it names can apply.
+                    job.site = sites.among(job.host, name, name)
+                return False
+        except Refused as refused:
+            self._engine.env.emit(Notice(f"refused a tunnel: {refused}"))
+            client.abort()
+            return True
         own_session = Login(f"connection,{token_hex(6)}")
         decrypted = Decrypted(Target(job.host, job.port), name.lower().rstrip("."), job.options, own_session)
         self._handshakes[client] = None
@@ -74,31 +84,30 @@ class Interceptor:
     async def _open(self, client: Link, decrypted: Decrypted) -> None:
         until = time.monotonic() + HEAD_TIME
         client.wait_until(lambda: until)
+        is_open = False
         try:
             context = await self._context_for(decrypted.server_name)
-            if client.eof:
-                return client.abort()
-            await client.in_time(_accept_tls(client, context))
-        except BaseException as error:
-            client.abort()
-            if not isinstance(error, OSError):
-                raise
-            if not isinstance(error, TimeoutError):
-                self._warn(decrypted.server_name)
-        else:
-            self._front.adopt(client, decrypted)
+            is_open = not client.eof and await self._handshake(client, context, decrypted.server_name)
+        except OSError as error:
+            self._engine.env.emit(Notice(f"cannot make a certificate for {decrypted.server_name}: {error}"))
         finally:
             self._handshakes.pop(client, None)
+            if is_open:
+                self._front.adopt(client, decrypted)
+            else:
+                client.abort()
 
-    def _warn(self, name: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            self._engine.env.emit(
-                Notice(
-                    f"a client rejected our certificate for {name}: have it trust the CA (`rotagate ca` says "
-                    "how), or set `intercept: false` for a site whose certificate it pins"
-                )
-            )
+    async def _handshake(self, client: Link, context: ssl.SSLContext, name: str) -> bool:
+        try:
+            await client.in_time(_accept_tls(client, context))
+        except TimeoutError:
+            return False
+        except OSError:
+            if not self._has_warned:
+                self._has_warned = True
+                self._engine.env.emit(Notice(REJECTED.format(name=name)))
+            return False
+        return True
 
 
 async def _accept_tls(client: Link, context: ssl.SSLContext) -> None:

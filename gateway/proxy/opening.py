@@ -94,7 +94,8 @@ class Opening:
         finally:
             self._services.unused.discard(self._job)
         if not (self._job.carrier or client.buffer or client.eof):
-            await client.wait(client, until)
+            # It may be waiting for a server that was slow to speak, and must not wait for ever.
+            await client.wait(client, min(until, time.monotonic() + self._job.budget.stall))
 
     def _give_way(self) -> None:
         if not self.link.buffer:

@@ -44,7 +44,7 @@ class Dialer:
     @cached_property
     def tls(self) -> ssl.SSLContext:
         """Verifies against the system's certificates, or those in SSL_CERT_FILE."""
-        return ssl.create_default_context()
+        return _trusting()
 
     def trust(self, target_ca: str | None) -> None:
         """Trust these roots too, in PEM form, for targets but not for upstreams."""
@@ -52,7 +52,7 @@ class Dialer:
 
     def tls_through(self, spec: Spec) -> ssl.SSLContext:
         """For a target, which also trusts `target_ca` and the upstream's `ca`."""
-        return _trusting(self._target_ca, spec.ca) if self._target_ca or spec.ca else self.tls
+        return _shared_trusting(self._target_ca, spec.ca) if self._target_ca or spec.ca else self.tls
 
     async def connect(self, job: Job, attempt: Attempt) -> Link:
         """A connection to the upstream itself. Raises `Failed`."""
@@ -183,12 +183,16 @@ class Dialer:
         return bool(far and far[0] == self.own[port])
 
 
-@lru_cache(maxsize=64)
 def _trusting(*roots: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Vendors' CAs may lack extensions that no browser needs.
+    context.set_alpn_protocols(["http/1.1"])
     for pem in filter(None, roots):
         context.load_verify_locations(cadata=pem)
     return context
+
+
+_shared_trusting = lru_cache(maxsize=64)(_trusting)
 
 
 def _is_on_this_machine(link: Link) -> bool:

@@ -4,10 +4,8 @@ An HTTP upstream gets its credentials with each plain request, and its own pages
 page often has no mark that tells it from the target's, so it is recognised by the credentials in it.
 """
 
-import zlib
-from contextlib import suppress
-
 from gateway.policy.model.spec import Credentials
+from gateway.upstream.decoding import decoded
 from gateway.upstream.secrets import Secret, secrets_of
 
 SMALL = 8 * 1024  # Decoding is slow, so a 2xx body is decoded only up to this size.
@@ -23,14 +21,15 @@ class Echoed(Exception):
 class EchoFilter:
     """Searches one response. `check` and `feed` raise `Echoed`."""
 
-    __slots__ = ("_held", "_secrets", "_seen_word", "_start", "holds_body")
+    __slots__ = ("_coding", "_held", "_secrets", "_seen_word", "_start", "holds_body")
 
     def __init__(self, credentials: Credentials) -> None:
         self._secrets = secrets_of(credentials)
         self._seen_word: Secret | None = None
         self._held = b""
 
-    def expect_body(self, status: int, length: int | None) -> None:
+    def expect_body(self, status: int, length: int | None, content_encoding: str) -> None:
+        self._coding = content_encoding
         # A 2xx body of unknown length may be a live stream, so it cannot be held back even if it is small.
         self.holds_body = status >= 300 or (length is not None and length <= SMALL)
         self._start = b"" if length is None else None  # It is all of the body so far, while that is small.
@@ -47,8 +46,7 @@ class EchoFilter:
             self._check_streamed(data, content)
         elif last or len(data) >= BLOCK:
             self.check(data)
-            if data.startswith(_COMPRESSED):
-                self.check(_decompressed(data, 4 * BLOCK))
+            self._check_decoded(data, 4 * BLOCK)
         else:
             self._held = data
             return b""
@@ -67,7 +65,12 @@ class EchoFilter:
             self._start = None
             return
         start = self._start = self._start + content
-        self.check(_decompressed(start, 8 * SMALL) if start.startswith(_COMPRESSED) else start)
+        self.check(start)
+        self._check_decoded(start, 8 * SMALL)
+
+    def _check_decoded(self, data: bytes, limit: int) -> None:
+        if coding := "gzip" if data.startswith(_COMPRESSED) else self._coding:
+            self.check(decoded(data, coding, limit))
 
     def _found(self, secret: Secret) -> None:
         if not secret.is_word or self._seen_word not in (None, secret):
@@ -78,9 +81,3 @@ class EchoFilter:
         if self.holds_body:
             return min(len(data), _LONGEST_ESCAPE * max(len(secret.raw) for secret in self._secrets))
         return max(secret.begun_at_end_of(data) for secret in self._secrets)
-
-
-def _decompressed(data: bytes, limit: int) -> bytes:
-    with suppress(zlib.error):  # It only began like compressed data.
-        return zlib.decompressobj(wbits=32 + zlib.MAX_WBITS).decompress(data, limit)
-    return data

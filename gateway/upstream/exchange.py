@@ -189,7 +189,7 @@ class Exchange:
             if self._tunnelled:
                 return self._dialer.connect_only.tunnelled(attempt.upstream.id, head.status)
             if echo:
-                echo.expect_body(head.status, self.body.length)
+                echo.expect_body(head.status, self.body.length, head.noted.get("content-encoding", ""))
             failure = refusal(attempt, head, to_connect=False) if head.status >= 400 else None
         except Echoed:
             is_echo = True

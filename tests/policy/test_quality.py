@@ -7,6 +7,7 @@ import pytest
 
 from gateway.policy.model.breaker import HEALTHY, State
 from gateway.policy.model.events import BlockChanged, CloseTunnels, Transition
+from gateway.policy.model.failures import Kind, Stage
 from gateway.policy.model.results import Outcome, Page, Transfer
 from gateway.policy.model.upstream import POOR
 from tests.policy.bench import Bench, Request, specs, states
@@ -277,3 +278,18 @@ def test_new_upstreams_that_only_give_errors_are_decided_early():
     broken = bench.upstreams[::5]
     requests = run(bench, 600, lambda request: request.page(502 if request.upstream in broken else None))
     assert not [request for request in requests[300:] if request.upstream in broken]
+
+
+def test_a_page_that_trickles_through_every_upstream_is_not_served_until_it_is_whole():
+    request = Bench(specs(2)).start().answer()
+    request.engine.served(request.job, request.attempt)
+    request.engine.results.trickled(request.job, request.attempt, Page(200, 10, 0, waited=5))
+    request.fail(Kind.BODY_CUT, stage=Stage.BODY).finish("cut")
+    assert (request.engine.stats.served, request.engine.stats.failed) == (0, 1)
+
+
+def test_one_page_under_two_names_is_no_fault_when_peers_give_it_too():
+    bench = Bench(specs(10))
+    for number in range(400):
+        request = bench.start(host=f"{bench.env.random.randrange(2)}.test").page(digest=7, url=number)
+        assert request.job.outcome is Outcome.SERVED

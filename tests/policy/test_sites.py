@@ -4,7 +4,7 @@ import pytest
 
 from gateway.policy.model.failures import Refused
 from gateway.policy.model.rules import SiteRule
-from tests.policy.bench import Bench
+from tests.policy.bench import Bench, specs
 
 OPENED, PACED = SiteRule(intercept=True), SiteRule(min_interval=1)
 
@@ -15,8 +15,8 @@ def test_the_default_rule_reaches_known_and_new_sites_that_have_no_entry():
     known = sites.of("known.test")
     assert not sites.intercepts
     bench.load([], other_sites=OPENED)
-    assert known.rule is sites.of("new.test").rule is sites.rule_of("unseen.test") is OPENED
-    assert (sites.rule_of("www.bank.test"), sites.intercepts) == (PACED, True)
+    assert known.rule is sites.of("new.test").rule is OPENED
+    assert (sites.of("www.bank.test").rule, sites.intercepts) == (PACED, True)
 
 
 @pytest.mark.parametrize(
@@ -38,3 +38,27 @@ def test_one_that_names_two_entries_is_refused():
     sites = Bench([], sites={"a.test": PACED, "b.test": OPENED}).engine.sites
     with pytest.raises(Refused, match=r"different sites: a\.test, b\.test"):
         sites.among("a.test", "a.test", "b.test")
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "by_default", "opens"),
+    [
+        ("any.test", "any.test", True, True),
+        ("any.test", "any.test", False, False),
+        ("bank.test", "shop.test", True, False),
+        ("any.test", "shop.test", False, False),
+        ("any.test", "shop.test", True, True),
+        ("192.0.2.1", "shop.test", False, True),
+        ("2001:db8::a", "bank.test", True, False),
+        ("192.0.2.9", "shop.test", True, False),
+        ("any.test", "bank.test", True, None),
+    ],
+)
+def test_the_target_decides_what_is_opened_unless_it_is_only_an_address(target, name, by_default, opens):
+    entries = {"bank.test": SiteRule(), "192.0.2.9": SiteRule(), "shop.test": SiteRule(intercept=True)}
+    sites = Bench(specs(1), sites=entries, other_sites=SiteRule(intercept=by_default)).engine.sites
+    if opens is None:
+        with pytest.raises(Refused):
+            sites.opens(target, name)
+    else:
+        assert sites.opens(target, name) is opens

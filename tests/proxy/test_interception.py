@@ -11,7 +11,7 @@ import trustme
 from aiohttp import web
 
 from gateway.demo.fleet import Mode
-from tests.kit import OK, authority, client_hello, client_tls, server_tls, until
+from tests.kit import OK, authority, client_hello, client_tls, require, server_tls, until
 from tests.proxy.decrypted import Scraper, ask, intercepting, secured
 
 
@@ -285,3 +285,52 @@ async def test_nothing_of_a_request_but_its_host_is_logged_or_stored(world, capl
     stored = [path.read_bytes() for path in world.folder.glob("*.db*") if path.is_file()]
     assert "site.test" in caplog.text
     assert b"hunter2" not in b"".join([caplog.text.encode(), *shown, *stored])
+
+
+async def test_an_excluded_sites_name_in_the_hello_does_not_get_another_site_passed_through(world, caplog):
+    upstreams, site = await world.upstreams(2), await world.site()
+    gateway = await intercepting(world, upstreams, sites={"other.test": {"intercept": False}})
+    _, writer = await gateway.tunnel(site.tls_port, "site.test")
+    with pytest.raises(ConnectionError):
+        await writer.start_tls(client_tls(), server_hostname="other.test")
+    assert not any(upstream.asked for upstream in upstreams)
+    assert "ClientHello for other.test" in caplog.text
+
+
+async def test_a_tunnel_to_an_address_follows_the_rules_of_the_excluded_site_that_it_names(world):
+    cheap, dear, site = await world.upstream(), await world.upstream(), await world.site()
+    sites = {"site.test": {"intercept": False, "pool": "dear"}}
+    gateway = await intercepting(world, [cheap, (dear, {"pool": "dear"})], sites=sites)
+    for _ in range(3):
+        _, writer = await gateway.tunnel(site.tls_port, "127.0.0.1")
+        await writer.start_tls(client_tls(), server_hostname="site.test")
+    assert (len(cheap.asked), len(dear.asked)) == (0, 3)
+
+
+async def test_a_certificate_that_cannot_be_made_is_not_put_down_to_the_client(world, caplog, monkeypatch):
+    gateway = await intercepting(world, await world.upstreams(2))
+    monkeypatch.setattr("tempfile.tempdir", str(world.folder / "missing"))
+    with pytest.raises(ConnectionError):
+        await secured(gateway, 443)
+    assert "cannot make a certificate for site.test" in caplog.text
+    assert "rejected" not in caplog.text
+
+
+async def test_a_private_ca_needs_no_extensions_that_browsers_do_not_ask_for(world):
+    make = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+    ca = f"{make} -subj /CN=vendor -keyout ca.key -out vendor.pem"
+    leaf = f"{make} -subj /CN=site -keyout key.pem -out site.pem -CA vendor.pem -CAkey ca.key"
+    for command in (ca, f"{leaf} -addext subjectAltName=DNS:site.test"):
+        assert (await world.run(require("openssl"), *command.split()))[0] == 0
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(world.folder / "site.pem", world.folder / "key.pem")
+    context.set_alpn_protocols(["h2", "http/1.1"])
+
+    async def target(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        if writer.get_extra_info("ssl_object").selected_alpn_protocol() == "http/1.1":
+            writer.write(OK)
+
+    port = await tls_script(world, target, context)
+    gateway = await intercepting(world, await world.upstreams(2), target_ca="vendor.pem")
+    assert (await Scraper(world, gateway).get(f"https://site.test:{port}/")).body == b"ok"

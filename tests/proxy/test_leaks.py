@@ -5,8 +5,10 @@ import gzip
 import html
 import json
 from base64 import b64encode
+from compression import zstd
 from urllib.parse import quote
 
+import brotli
 import pytest
 
 from gateway.demo.fleet import Mode
@@ -88,8 +90,12 @@ async def test_a_small_page_is_held_until_all_of_it_has_been_searched(world, cap
 
 @pytest.mark.parametrize("status", [200, 400])
 @pytest.mark.parametrize("spelling", ["token", "json"])
-async def test_a_compressed_page_that_quotes_the_password_is_withheld(world, caplog, status, spelling):
-    body, field = gzip.compress(SPELLINGS[spelling]), b"Content-Encoding: gzip\r\n"
+@pytest.mark.parametrize("coding", [b"gzip", b"br", b"zstd"])
+async def test_a_compressed_page_that_quotes_the_password_is_withheld(
+    world, caplog, status, spelling, coding
+):
+    compress = {b"gzip": gzip, b"br": brotli, b"zstd": zstd}[coding].compress
+    body, field = compress(SPELLINGS[spelling] + b" " * 200), b"Content-Encoding: %b\r\n" % coding
     unsized = b"HTTP/1.1 %d No\r\n%b\r\n" % (status, field)
     for pieces in ([response(status, body, fields=field)], [unsized + body[:10], 0.05, body[10:]]):
         assert body[10:] not in await everything_shown(world, caplog, GET, *pieces)

@@ -68,3 +68,12 @@ async def test_a_tunnel_that_gave_way_works_later(world):
         await writer.start_tls(client_tls(), server_hostname="site.test")
         writer.write(b"GET / HTTP/1.0\r\n\r\n")
         assert b" 200 " in await reader.readline()
+
+
+async def test_a_client_whose_tunnel_gave_way_does_not_wait_for_ever_for_a_greeting(world):
+    site, upstream = await world.site(), await world.upstream()
+    gateway = await world.gateway([(upstream, {"max_connections": 1})], budget={"stall": "300ms"})
+    reader, _ = await gateway.tunnel(site.port)
+    async with asyncio.timeout(8):
+        await gateway.exit_for(site.url())
+        assert await reader.read() == b""

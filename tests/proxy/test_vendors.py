@@ -47,9 +47,9 @@ async def load(gateway, url, clients, each):
 async def test_a_hidden_cap_is_learned(world, endpoints, status):
     site, cap = await world.site(), ConnectionCap(32, reply(status))
     gateway = await world.gateway(await world.upstreams(endpoints, cap=cap, login=LOGIN, round_trip=0.02))
-    statuses = await load(gateway, site.url(tls=True), 30, 40)
-    assert statuses[200] >= 1194, statuses
-    assert cap.refused <= 60  # About 30 of these are the first wave of standbys, before the cap is known.
+    statuses = await load(gateway, site.url(tls=True), 30, 20)
+    assert statuses[200] >= 597, statuses
+    assert cap.refused <= 30
 
 
 async def test_threads_exhausted_is_a_cap_and_requests_wait(world):

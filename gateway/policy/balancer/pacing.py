@@ -24,6 +24,7 @@ PAGE_TIME = 0.025  # A page counts for at most this much of those seconds, so re
 ROUND_TIME = 0.4  # And a page from each exit for at most this much, since a limit takes a few to show.
 HALF_LIFE = 1800.0  # of the gap, whatever the traffic
 SHORTEST_GAP, SHORTEST_REST, LONGEST_PAUSE = 0.001, 0.1, 1.0
+QUOTA_WAIT = 3.0  # A site that has refused everything for longer counts requests in windows.
 LONGEST_WAIT = 70.0  # A site that refuses everything for longer than a minute's quota would is not pacing.
 SPREAD = 0.8  # Exits take their turns evenly over this share of the gap, so that few are refused at once.
 
@@ -80,7 +81,9 @@ class Pacing:
     def _speed_up(self, site: Site, exit: Exit, attempt: Attempt, now: float) -> None:
         pace = site.pace
         if pace.pause and attempt.began > pace.refused_at:
-            pace.patience = max(pace.patience, (pace.refused_at - pace.served_at) / 2)
+            if exit.has_served and (wait := pace.refused_at - pace.served_at) > QUOTA_WAIT:
+                # A quota has been used up and renewed, which shows its size and how late a 429 comes.
+                pace.gap, pace.patience = FIRST_STEP * _allowed(exit, now), max(pace.patience, 2 * wait)
             pace.pause = pace.pause / 2 if pace.pause * pace.exits > pace.gap else 0.0
             pace.next_at = min(pace.next_at, now + pace.pause)
         seconds = (
@@ -121,13 +124,13 @@ class Pacing:
         return slowdown
 
     def _slow_down(self, pace: Pace, exit: Exit, now: float) -> Slowdown:
-        allowed = max((now - exit.since) / (exit.served + 1), SHORTEST_GAP)
+        allowed = _allowed(exit, now)
         old = pace.gap or allowed
         if pace.gap and pace.served_at < pace.refused_at:  # Nothing is served, so the quota may be used up.
             pace.gap = max(old, allowed)
         elif pace.quiet > 1:
             pace.gap, pace.step = old * FIRST_STEP, FIRST_STEP
-            pace.patience = max(1, pace.patience * 0.7)
+            pace.patience = max(1, pace.patience * 0.9)
         else:
             pace.step = min(pace.step + NEXT_STEP, LARGEST_STEP) if pace.gap else LARGEST_STEP
             # An exit that used up a quota before the gap grew says nothing against the present gap.
@@ -146,8 +149,8 @@ class Pacing:
     def restore(self, site: Site, gap: float, at: float) -> None:
         """Take in a pace from the store."""
         pace, now = site.pace, self._env.clock()
-        pace.gap = gap * 0.5 ** ((now - at) / HALF_LIFE)
-        pace.slowed_at, pace.slowdowns = now, pace.slowdowns + 1
+        if (gap := gap * 0.5 ** ((now - at) / HALF_LIFE)) >= SHORTEST_GAP:
+            pace.gap, pace.slowed_at, pace.slowdowns = gap, now, pace.slowdowns + 1
 
     def expire(self, now: float) -> None:
         while oldest := next(iter(self._exits.values()), None):
@@ -160,6 +163,11 @@ class Pacing:
         pace = site.pace
         pace.gap, pace.pause, pace.quiet, pace.patience, pace.slowdowns = 0.0, 0.0, 0.0, 1.0, 0
         self._env.emit(PaceChanged(site.name, 0.0))
+
+
+def _allowed(exit: Exit, now: float) -> float:
+    """The exit's average gap between pages lately."""
+    return max((now - exit.since) / (exit.served + 1), SHORTEST_GAP)
 
 
 def _key(job: Job, upstream: Upstream) -> Hashable:

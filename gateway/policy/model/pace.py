@@ -11,6 +11,7 @@ class Pace:
     next_at: float = -inf  # for any exit
     exits: int = 0  # in recent use
     pages: int = 0
+    bad_urls: int = 0  # that are refused at any pace. `refusals.py` counts these.
     served_at: float = -inf
     refused_at: float = -inf
     slowed_at: float = -inf

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from gateway.policy.model.failures import Refused
 from gateway.policy.model.job import Site
-from gateway.policy.model.rules import NO_RULE, Rules, SiteRule
+from gateway.policy.model.rules import NO_RULE, Rules
 from gateway.signs import site_of
 
 MAX_SITES = 10_000  # Past this, the least recently used is forgotten. A `sites:` entry never is.
@@ -37,9 +37,17 @@ class Sites:
                 self._seen.popitem(last=False)
         return site
 
-    def rule_of(self, host: str) -> SiteRule:
-        site = self._configured.get(site_of(host, self._configured))
-        return site.rule if site else self._other_sites
+    def opens(self, target: str, server_name: str) -> bool:
+        """Whether TLS to the target is opened. Raises `Refused` if the server name's entry says otherwise."""
+        own, named = (self._configured.get(site_of(name, self._configured)) for name in (target, server_name))
+        opens = own.rule.intercept if own else self._other_sites.intercept
+        if named is None or named.rule.intercept == opens:
+            return opens
+        if own is None and _is_address(target):
+            return named.rule.intercept
+        if opens:  # Opening it would go against one entry, and passing it through would dodge the other.
+            raise Refused(421, f"a CONNECT to {target} was followed by a ClientHello for {server_name}")
+        return False
 
     def among(self, target: str, server_name: str, host: str) -> Site:
         """The site of a decrypted request, which has three names. None of them can dodge a `sites:` entry."""
@@ -50,8 +58,11 @@ class Sites:
         if len(entries) > 1:
             names = ", ".join(sorted(entries))
             raise Refused(421, f"the connection and its request name different sites: {names}")
-        is_address = ":" in target or target[-1].isdigit()
-        return self.of(entries.pop() if entries else server_name if is_address else target)
+        return self.of(entries.pop() if entries else server_name if _is_address(target) else target)
 
     def all(self) -> list[Site]:
         return [*self._configured.values(), *self._seen.values()]
+
+
+def _is_address(host: str) -> bool:
+    return ":" in host or host[-1].isdigit()

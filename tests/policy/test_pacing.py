@@ -1,0 +1,173 @@
+"""Learned paces, against simulated limits."""
+
+import pytest
+
+from gateway.policy.model.events import PaceChanged
+from gateway.policy.model.rules import SiteRule
+from tests.policy.bench import Bench, specs
+from tests.policy.shop import Bucket, Shop, Window
+
+
+def assert_well_paced(shop, seconds=15):
+    used, refused = shop.run(seconds)
+    assert used >= 0.9
+    assert refused <= 0.02
+    assert shop.failed == 0
+
+
+@pytest.mark.parametrize(
+    ("limit", "options"),
+    [
+        (Bucket(4), {}),
+        (Bucket(4), {"retry_after": 1}),
+        (Bucket(4), {"url": lambda number: 0}),
+        (Bucket(4), {"gateways": 2}),
+        (Bucket(4), {"exits": 4, "clients": 8}),
+        (Bucket(1), {}),
+        (Bucket(2, burst=2), {}),
+        (Bucket(10), {"exits": 10}),
+    ],
+)
+def test_most_of_an_unknown_allowance_is_used_and_little_is_refused(limit, options):
+    shop = Shop(limit, **options)
+    shop.run(6)
+    assert_well_paced(shop, 20)
+
+
+def test_finding_the_limit_costs_few_refusals():
+    assert_well_paced(Shop(Bucket(4)), 20)
+
+
+@pytest.mark.parametrize("factor", [0.5, 2])
+def test_a_limit_that_changes_is_followed(factor):
+    shop = Shop(Bucket(3))
+    shop.run(12)
+    shop.limit.rate *= factor
+    shop.run(8)
+    assert_well_paced(shop)
+
+
+def test_a_quota_for_each_minute_is_spread_over_the_minute():
+    shop = Shop(Window(1, 60), exits=5, clients=8)
+    shop.run(240)
+    failed, (used, refused) = shop.failed, shop.run(300)
+    assert (used > 0.8, refused < 0.05, shop.failed - failed) == (True, True, 0)
+
+
+def test_an_exit_that_is_banned_in_mid_run_is_blocked_and_slows_no_other():
+    shop = Shop(Bucket(1000), exits=5, clients=4)
+    shop.run(2)
+    shop.refuses = lambda address, url: address == 0
+    shop.run(10)
+    [bench] = shop.benches
+    assert [bool(bench.block_on(upstream).until) for upstream in bench.upstreams] == [True] + [False] * 4
+    assert (pace_of(bench).gap, shop.failed) == (0, 0)
+    assert shop.refused < 10
+
+
+@pytest.mark.parametrize("bad_urls", [lambda number: 0, lambda number: 10 * number])
+def test_urls_that_are_always_refused_take_little_from_a_paced_sites_pages(bad_urls):
+    shop = Shop(Bucket(4), url=lambda number: 10 * number + 1 if number % 50 else bad_urls(number))
+    shop.refuses = lambda address, url: url % 10 == 0
+    shop.run(6)
+    assert shop.run(20)[0] > 0.8
+
+
+def test_a_url_that_was_once_served_and_is_now_always_refused_stops_slowing_the_site():
+    shop = Shop(Bucket(1000), exits=5, clients=4, url=lambda number: number % 7)
+    shop.refuses = lambda address, url: url == 0 and (shop.now > 1002 or 1001 < shop.now < 1001.3)
+    shop.run(15)
+    pages = shop.pages
+    shop.run(5)
+    assert shop.pages - pages > 130
+
+
+def pace_of(bench):
+    return bench.engine.sites.of("site.test").pace
+
+
+def ask(bench, upstream=None, status=None, url=1, retry_after=None, **request):
+    return bench.start(upstream, url=url, **request).succeed(status, retry_after=retry_after)
+
+
+def paced(upstreams, gap=1.0, **rules):
+    bench = Bench(upstreams, **rules)
+    bench.engine.pacing.restore(bench.engine.sites.of("site.test"), gap, bench.now)
+    return bench
+
+
+def test_a_429_on_an_exits_first_request_is_a_ban_and_a_later_one_means_slower():
+    bench = Bench(specs(2))
+    first, second = bench.upstreams
+    ask(bench, first, 429)
+    assert (bool(bench.block_on(first).until), pace_of(bench).gap) == (True, 0)
+    ask(bench, second, url=2)
+    ask(bench, second, 429, url=3)
+    assert bench.block_on(second).until is None
+    assert bench.take(PaceChanged) == [PaceChanged("site.test", pace_of(bench).gap)]
+
+
+def test_retry_after_holds_its_exit_and_requests_wait_for_it():
+    bench = Bench(specs(2), other_sites=SiteRule(retry_blocked=True))
+    for number, upstream in enumerate(bench.upstreams):
+        ask(bench, upstream, url=10 + number)
+        ask(bench, upstream, 429, url=20 + number, retry_after=3)
+    request = bench.start(url=30)
+    assert 2.9 < request.wait < 3
+
+
+def test_a_site_that_refuses_everything_for_over_a_minute_is_not_waited_for():
+    bench = Bench(specs(2))
+    upstream = ask(bench).upstream
+    for url in range(2, 10):
+        bench.wait(10)
+        ask(bench, upstream, 429, url)
+    assert bench.block_on(upstream).until
+    assert pace_of(bench).gap < 100
+
+
+def test_the_pace_holds_for_each_session_of_an_endpoint_and_never_for_the_endpoint():
+    bench = paced(specs(1, rotating=True))
+    for user in ("session-a", "session-b", "", ""):
+        assert ask(bench, user=user).wait is None
+    assert 0.9 < bench.start(url=1, user="session-a").wait < 1
+
+
+def test_upstreams_that_share_an_exit_share_its_turns_and_tunnels_have_none():
+    bench = paced(specs(2))
+    for upstream in bench.upstreams:
+        bench.engine.pool.set_exit_ip(upstream, "192.0.2.9")
+    ask(bench)
+    assert bench.start(url=1).wait > 0.9
+    assert bench.start(method="CONNECT").wait is None
+
+
+def test_gaps_run_from_when_a_request_was_sent():
+    for bench in paced(specs(2)), Bench(specs(2), other_sites=SiteRule(min_interval=1)):
+        for request in [bench.start(upstream, url=1) for upstream in bench.upstreams]:
+            bench.now += 0.3
+            bench.engine.limits.sent(request.job, request.attempt, bench.now)
+        assert bench.start(url=1).wait == pytest.approx(0.7, abs=0.15)
+
+
+def test_a_pace_wears_off_with_time_and_idle_exits_are_forgotten():
+    bench = paced(specs(2), gap=0.1)
+    ask(bench)
+    bench.wait(1800)
+    assert pace_of(bench).exits <= 1
+    ask(bench)
+    assert pace_of(bench).gap == pytest.approx(0.05, rel=0.01)
+    bench.wait(4 * 3600)
+    ask(bench)
+    assert bench.take(PaceChanged) == [PaceChanged("site.test", 0)]
+
+
+def test_a_site_that_refuses_before_its_first_page_is_still_probed():
+    bench = Bench(specs(2))
+    upstream = bench.upstreams[0]
+    served, refused = (bench.start(upstream, url=url) for url in (1, 2))
+    refused.succeed(429, seconds=0.5)
+    served.drop()
+    bench.wait(1)
+    ask(bench, bench.upstreams[1], url=3)
+    assert pace_of(bench).patience == 1
