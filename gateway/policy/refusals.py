@@ -66,7 +66,8 @@ class Refusals:
         url.exit_serves_others |= exit is None or (exit.has_served and not exit.refusals)
         is_suspect, slowdown = url.is_suspect(len(url.costs) + 1), None
 
-        is_ban = block.status != 429 or exit is None or self._pacing.is_banned(exit, attempt, now)
+        may_be_pace = block.status == 429 and 429 not in site.rule.block_statuses
+        is_ban = not (may_be_pace and exit) or self._pacing.is_banned(exit, attempt, now)
         if exit and is_ban:
             self._pacing.excuse(site, exit, exit.slowdown)
         elif exit:

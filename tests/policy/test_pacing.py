@@ -171,3 +171,10 @@ def test_a_site_that_refuses_before_its_first_page_is_still_probed():
     bench.wait(1)
     ask(bench, bench.upstreams[1], url=3)
     assert pace_of(bench).patience == 1
+
+
+def test_a_429_in_block_statuses_is_always_a_ban():
+    bench = Bench(specs(2), other_sites=SiteRule(block_statuses=frozenset([429])))
+    upstream = ask(bench).upstream
+    ask(bench, upstream, 429, url=2)
+    assert (bool(bench.block_on(upstream).until), pace_of(bench).gap) == (True, 0)
