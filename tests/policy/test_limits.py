@@ -184,3 +184,7 @@ def test_an_unused_tunnel_gives_back_its_place_in_the_budget_for_exploration_onl
     for _ in range(3):
         bench.engine.unused(request.job, request.attempt)
     assert [bench.start().attempt.role for _ in range(2)] == [Role.EXPLORATION, Role.ORDINARY]
+
+
+def test_a_plain_post_starts_no_login():
+    assert not Bench(specs(1)).job(method="POST").may_log_in
