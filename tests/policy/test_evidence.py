@@ -229,3 +229,19 @@ def test_speed_counts_against_a_doubtful_upstream_and_never_for_it(bench):
     for first.score.slowness in 0.5, 1, 2:
         costs.append(first.cost)
     assert costs == pytest.approx([3.4, 3.4, 6.8])
+
+
+def test_a_page_with_a_rare_fault_is_not_taken_for_the_sites_own(bench):
+    def own_page(upstream, host):
+        return bench.start(upstream, host=host).page(digest=7).job.outcome
+
+    first, second, *_ = bench.upstreams
+    for upstream in first, second:
+        own_page(upstream, "elsewhere.test")
+    assert [own_page(upstream, "0.test") for upstream in (first, second)] == [Outcome.BROKEN] * 2
+
+
+def test_a_fault_that_most_peers_show_raises_no_suspicion_by_itself(bench):
+    first = bench.upstreams[0]
+    bench.engine.sites.of("0.test").baseline.rates["answered 503"] = 0.6
+    assert not give(bench, 503, [first]).upstream.is_in_doubt

@@ -136,10 +136,13 @@ def test_an_overtaken_upstream_ranks_lower_until_its_attempt_ends():
     assert (load.late, hedge.upstream.load.late) == (0, 0)
 
 
-def test_hedges_on_a_site_that_is_quick_leave_its_own_budget_alone():
+@pytest.mark.parametrize(("spent", "is_left"), [(1, True), (4, False)])
+def test_hedges_on_a_site_that_is_quick_neither_need_nor_use_its_own_budget(spent, is_left):
     bench = warm()
+    assert all(hedged(bench) for _ in range(spent))
     requests = [bench.start() for _ in range(10)]
     bench.wait(0.2)
     bench.start().open(0.1)
     assert all(consider(request).hedge for request in requests)
-    assert hedged(bench)
+    bench.wait(0.1)
+    assert hedged(bench) == is_left

@@ -70,3 +70,27 @@ def test_until_a_sites_pages_are_known_they_are_taken_to_be_small():
         "carried nothing after the TLS handshake",
         "cut the tunnel early",
     )
+
+
+@pytest.mark.parametrize(
+    ("own", "host", "peers", "page", "found"),
+    [
+        (Page(200, 9, 1), "other.test", None, Page(200, 9, 1), "gave the same page for another site"),
+        (Page(200, 9, 1), "other.test", Page(200, 9, 1), Page(200, 9, 1, url=2), None),
+        (Page(200, 9, 1), "other.test", None, Page(200, 8, 1), None),
+        (Page(304, 9, 1), "other.test", None, Page(304, 9, 1), None),
+        (Page(200, 9, 1), "site.test", Page(200, 9, 3, url=3), Page(200, 9, 1), None),
+        (Page(200, 9, 1), "site.test", Page(200, 9, 3), Page(200, 9, 1, url=2), "for another URL"),
+    ],
+)
+def test_an_upstreams_last_page_is_notable_for_another_address_unless_its_peers_give_it(
+    own, host, peers, page, found
+):
+    bench = Bench(specs(2))
+    upstream, peer = bench.upstreams
+    for request, result in (bench.start(upstream, host=host), own), (bench.start(peer), peers):
+        if result:
+            bench.engine.results.delivered(request.job, request.attempt, result)
+    request = bench.start(upstream)
+    faults, oddities = signs.of_page(page, request.attempt, request.job.site)
+    assert [sign.endswith(found) for sign in faults + oddities] == ([True] if found else [])
