@@ -52,12 +52,12 @@ def rotagate_settings(files: Certificates) -> str:
 def squid(files: Certificates, peer: str = "", more: str = "") -> rig.Squid:
     """Each client connection keeps one upstream, and one connection to the target.
 
-    Under `client-first` each request has its own upstream, but Squid then keeps no connection to a target.
+    `server-first` uses Squid's cache of certificates, which `peek` followed by `bump` would bypass.
     """
     return rig.Squid(
         [SITE],
         peer,
-        "acl first at_step SslBump1\nssl_bump peek first\nssl_bump bump all\n"
+        "ssl_bump server-first all\n"
         "sslcrtd_program /usr/lib/squid/security_file_certgen\n"
         f"sslcrtd_children 1 startup=1\ntls_outgoing_options cafile={files.site_ca} default-ca=off\n{more}",
         f"ssl-bump tls-cert={files.proxy_ca} tls-key={files.proxy_key} dynamic_cert_mem_cache_size=16MB",

@@ -25,6 +25,7 @@ BURST, PATIENCE = 4, 10.0
 PAGE = b"<p>A line of the shop page.</p>\n" * 256
 
 # A reload would close kept connections. So there are two limits, and a file says which one holds.
+# The second starts with its burst unspent, so a run that changes it can get a little over its allowance.
 NGINX = """
 daemon off; master_process off; pid {folder}/pid; error_log stderr crit;
 events {{ worker_connections 8192; }}
