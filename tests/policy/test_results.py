@@ -26,10 +26,11 @@ def start(bench, **request):
 def test_a_body_that_trickles_is_judged_before_its_end_and_only_once(bench, size, outcome):
     request = start(bench).answer()
     for _ in range(2):
+        bench.start(bench.upstreams[1]).page(size=9000)
         bench.engine.results.trickled(request.job, request.attempt, Page(200, size, 1, waited=2))
     assert request.job.outcome is outcome
     request.deliver()
-    assert sum(bench.engine.stats.outcomes.values()) == 7
+    assert sum(bench.engine.stats.outcomes.values()) == request.job.site.baseline.results == 9
 
 
 def test_a_long_tunnel_is_not_judged_again_when_it_closes(bench):
