@@ -6,6 +6,8 @@ from binascii import a2b_base64
 from dataclasses import dataclass
 from functools import lru_cache
 from ipaddress import IPv6Address
+from itertools import compress
+from operator import itemgetter
 from typing import NamedTuple
 
 from aiohttp.http import RawRequestMessage
@@ -82,17 +84,10 @@ def forwarded_inside(decrypted: Decrypted, message: RawRequestMessage) -> tuple[
 def _with_fields(request: Request, message: RawRequestMessage, host: str) -> Request:
     headers = message.headers
     upgrade = request.upgrade = headers["Upgrade"].lower() if message.upgrade else None
-    dropped = _HOP_BY_HOP
-    if upgrade:
-        dropped -= {b"connection", b"upgrade"}
-    elif "Connection" in headers:
-        dropped = _dropped_with(",".join(headers.getall("Connection")))
-    fields = [] if "Host" in headers else [b"Host: %b\r\n" % host.encode()]
-    for field in message.raw_headers:
-        name = field[0].lower()
-        if name not in dropped and name[:6] != b"proxy-":
-            fields.append(b"%b: %b\r\n" % field)
-    request.fields = b"".join(fields)
+    fields = message.raw_headers if "Host" in headers else ((b"Host", host.encode()), *message.raw_headers)
+    connection = ",".join(headers.getall("Connection", ()))
+    is_kept = _kept(tuple(map(itemgetter(0), fields)), connection, bool(upgrade))
+    request.fields = b"\r\n".join(map(b": ".join, compress(fields, is_kept))) + b"\r\n"
     if "Authorization" in headers:
         request.private = headers["Authorization"].lower().startswith(("ntlm", "negotiate"))
     return request
@@ -119,10 +114,12 @@ def _addressed(method: str, url: str) -> tuple[Target, str, Request]:
     return target, host, Request(method, parts[0], path, b"", target.host if tls else None)
 
 
-@lru_cache(maxsize=64)
-def _dropped_with(connection: str) -> frozenset[bytes]:
+@lru_cache(maxsize=256)
+def _kept(names: tuple[bytes, ...], connection: str, is_upgrade: bool) -> list[bool]:
+    """Which of these fields are end-to-end. A client repeats its names, so this is worked out once."""
     named = {name.strip().lower().encode(errors="replace") for name in connection.split(",")}
-    return _HOP_BY_HOP | (named - _FRAMING)
+    dropped = _HOP_BY_HOP - {b"connection", b"upgrade"} if is_upgrade else _HOP_BY_HOP | (named - _FRAMING)
+    return [name not in dropped and not name.startswith(b"proxy-") for name in map(bytes.lower, names)]
 
 
 @lru_cache(maxsize=1024)

@@ -1,6 +1,6 @@
 """What all jobs share."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from gateway.policy.engine import Engine
 from gateway.proxy.queue import Queue
@@ -10,7 +10,8 @@ from gateway.tasks import Tasks
 from gateway.upstream.dialer import Dialer
 
 
-class Services(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Services:
     engine: Engine
     dialer: Dialer
     queue: Queue

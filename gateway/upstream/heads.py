@@ -16,7 +16,7 @@ _END = re.compile(rb"\n\r?\n")
 _STATUS = re.compile(rb"HTTP/1\.([01]) ([1-9]\d\d)(?: [^\0]*)?")
 _FOLD = re.compile(rb"\r?\n[ \t]+")
 _SPACE_BEFORE_COLON = re.compile(rb"(\n[^:\s]*+)[ \t]+:")
-_NEEDS_REPAIR = re.compile(rb"\n[^:\s]*+[ \t]")
+_NAME = re.compile(rb"\n([^:\s]++):")
 
 _HOP_BY_HOP = {"connection", "keep-alive", "proxy-connection", "proxy-authentication-info", "upgrade"}
 _OURS = {"rotagate-request", "rotagate-upstream"}
@@ -63,25 +63,19 @@ def split_head(data: bytes, searched: int = 0) -> tuple[bytes, bytes] | None:
 
 
 def parse_head(raw: bytes) -> Head:
-    if _NEEDS_REPAIR.search(raw):  # RFC 9112, section 5, has a proxy remove both.
-        raw = _SPACE_BEFORE_COLON.sub(rb"\1:", _FOLD.sub(b" ", raw))
-    first, *fields = raw.splitlines()
-    if not (status_line := _STATUS.fullmatch(first)):
-        raise BadReply("malformed status line")
-    status = int(status_line[2])
-    lines = [b"HTTP/1.1" + first[8:]]
+    lines, names = raw.splitlines(), tuple(_NAME.findall(raw))
+    if len(names) != len(lines) - 1:
+        lines, names = _repaired(raw)
+    first = lines[0]
+    status, lines[0], is_http11 = _read_status(first)
     noted = {REASON: first[13:].decode("latin-1")} if status == 407 else {}
-    for line in fields:
-        raw_name, colon, value = line.partition(b":")
-        if not colon:
-            raise BadReply("a header line has no colon")
-        if name := _NOTED.get(raw_name.lower()):
-            text = value.strip().decode("latin-1")
-            noted[name] = f"{noted[name]}, {text}" if name in noted else text
-            if name in _DROPPED and (status != 101 or name in _OURS):
-                continue
-        lines.append(line)
-    head = Head(status, lines, noted, keep_alive=status_line[1] == b"1")
+    places, dropped = _layout(names, status == 101)
+    for place, start, name in places:
+        text = lines[place][start:].strip().decode("latin-1")
+        noted[name] = f"{noted[name]}, {text}" if name in noted else text
+    for place in dropped:
+        del lines[place]
+    head = Head(status, lines, noted, is_http11)
     connection = (noted.get("connection") or noted.get("proxy-connection") or "").lower()
     if connection == "keep-alive":
         head.keep_alive = True
@@ -91,6 +85,31 @@ def parse_head(raw: bytes) -> Head:
         if named := options - _FRAMING - {"close", "keep-alive"}:
             head.drop(*named)
     return head
+
+
+def _repaired(raw: bytes) -> tuple[list[bytes], tuple[bytes, ...]]:
+    """RFC 9112, section 5, has a proxy remove folds, and spaces before a colon."""
+    lines = _SPACE_BEFORE_COLON.sub(rb"\1:", _FOLD.sub(b" ", raw)).splitlines()
+    if not all(b":" in line for line in lines[1:]):
+        raise BadReply("a header line has no colon")
+    return lines, tuple(line.partition(b":")[0] for line in lines[1:])
+
+
+@lru_cache(maxsize=64)
+def _read_status(line: bytes) -> tuple[int, bytes, bool]:
+    """The status, the line as we send it on, and whether it came as HTTP/1.1."""
+    if not (parts := _STATUS.fullmatch(line)):
+        raise BadReply("malformed status line")
+    return int(parts[2]), b"HTTP/1.1" + line[8:], parts[1] == b"1"
+
+
+@lru_cache(maxsize=256)
+def _layout(names: tuple[bytes, ...], is_upgrade: bool) -> tuple[list[tuple[int, int, str]], list[int]]:
+    """Where the values that we act on are, and the lines to drop, last first. A site repeats its names."""
+    known = ((place, len(name) + 1, _NOTED.get(name.lower())) for place, name in enumerate(names, 1))
+    places = [(place, start, name) for place, start, name in known if name]
+    unwanted = _OURS if is_upgrade else _DROPPED
+    return places, [place for place, _, name in reversed(places) if name in unwanted]
 
 
 async def read_head(link: Link) -> Head:

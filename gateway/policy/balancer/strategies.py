@@ -131,9 +131,9 @@ class Strategies:
         rivals = 1 if chance < 0.5 else 2
         for drawn in range(1, 9):
             rival = ring.sample(random())
-            loaded = rival.cost * (1 + LOAD * rival.load.active)
+            loaded = (rival_cost := rival.cost) * (1 + LOAD * rival.load.active)
             if loaded < to_beat and self.limits.admits(job, rival, now):
-                best, cost, to_beat = rival, rival.cost, loaded
+                best, cost, to_beat = rival, rival_cost, loaded
             if drawn >= rivals and cost < POOR:
                 break
         return best

@@ -132,8 +132,9 @@ class Upstream(Breaker):
         A broken upstream is usually the quickest, so speed earns nothing while there is any doubt.
         """
         score = self.score
-        in_doubt = self.trust.suspicion or score.error_rate > 0.1
-        slowness = 1.0 if in_doubt and score.slowness < 1 else score.slowness
+        slowness = score.slowness
+        if slowness < 1 and (self.trust.suspicion or score.error_rate > 0.1):
+            slowness = 1.0
         return slowness * (1 + 8 * (score.error_rate + self.load.late))
 
     @property
