@@ -29,9 +29,6 @@ Give clients the new certificate, and remove the old one from them.
 
 def ca(
     config: Annotated[Path | None, typer.Option("--config", "-c", help="As given to serve.")] = None,
-    listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="As given to serve. Every port has the same CA.")
-    ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Discard the CA and make a new one.")] = False,
 ) -> None:
     """Print the certificate that clients must trust when HTTPS is intercepted."""

@@ -89,7 +89,7 @@ class Engine:
 
         self.sessions = Sessions(env, pool)
         self._pinning = Pinning(env, pool, self._strategies, self.search, self.sessions)
-        self.logins = Logins()
+        self.logins = Logins(env)
         self._refusals = Refusals(self.attribution, self.pacing, self.search, self.sessions)
         self.leases = Leases(env, pool, self.indexes, self.limits, self.sessions, leased)
         self.reports = Reports(env, pool, self.sites, self.stats, self.attribution, self.sessions)

@@ -20,14 +20,14 @@ from gateway.policy.model.pace import Slowdown
 
 ENOUGH = 3  # After this many refusals in a row, the URL itself is suspected.
 ENOUGH_IF_ONCE_SERVED = 15
-MAX_URLS, MAX_COSTS = 20_000, 64
+MAX_URLS, MAX_REFUSALS = 20_000, 64
 FIRST_BACKOFF = 0.25  # A job waits this long after its second 429, and twice as long after each further one.
 
 
-@dataclass(slots=True, frozen=True)
-class _Cost:
+@dataclass(slots=True)
+class _Refusal:
     attempt: Attempt
-    slowdown: Slowdown | None
+    slowdown: Slowdown | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -36,16 +36,24 @@ class _Url:
 
     site: Site
     was_served: bool = False
+    refusals: deque[_Refusal] = field(default_factory=partial(deque, maxlen=MAX_REFUSALS))
     pages_before: int = 0  # the site's count at the first of them
-    costs: deque[_Cost] = field(default_factory=partial(deque, maxlen=MAX_COSTS))
     exit_serves_others: bool = False  # One that has refused it has served another URL, just before or after.
+    put_off: Attempt | None = None  # a 429 that has not slowed the site down yet
     is_at_fault: bool = False
-    unproven: Attempt | None = None  # On a site with many bad URLs, a 429 counts only once its URL is served.
 
-    def is_suspect(self, refusals: int) -> bool:
+    def note(self, attempt: Attempt) -> None:
+        if not self.refusals:
+            self.pages_before = self.site.pace.pages
+        self.refusals.append(_Refusal(attempt))
+        exit = attempt.paced
+        self.exit_serves_others |= exit is None or (exit.has_served and not exit.refusals)
+
+    @property
+    def is_suspect(self) -> bool:
         if self.was_served:
-            return refusals >= ENOUGH_IF_ONCE_SERVED and self.site.pace.pages > self.pages_before
-        return refusals >= ENOUGH
+            return len(self.refusals) >= ENOUGH_IF_ONCE_SERVED and self.site.pace.pages > self.pages_before
+        return len(self.refusals) >= ENOUGH
 
 
 class Refusals:
@@ -56,54 +64,63 @@ class Refusals:
 
     def refused(self, job: Job, attempt: Attempt, block: Failure, now: float) -> bool:
         """Returns whether the job should have another attempt."""
-        site, session, exit, url = job.site, job.session, attempt.paced, self._url(job)
-        if url.is_at_fault or (
-            session and self._sessions.is_first_challenge(job, session, attempt, block, now)
-        ):
+        site, session, url = job.site, job.session, self._url(job)
+        if url.is_at_fault:
+            return False
+        if session and self._sessions.is_first_challenge(job, session, attempt, block, now):
             return False
         if self._in_doubt.get(site) is not url:
             self._in_doubt.pop(site, None)  # Other URLs are being refused too.
-        url.exit_serves_others |= exit is None or (exit.has_served and not exit.refusals)
-        is_suspect, slowdown = url.is_suspect(len(url.costs) + 1), None
-
-        may_be_pace = block.status == 429 and 429 not in site.rule.block_statuses
-        is_ban = not (may_be_pace and exit) or self._pacing.is_banned(exit, attempt, now)
-        if exit and is_ban:
-            self._pacing.excuse(site, exit, exit.slowdown)
-        elif exit:
-            has_bad_urls = site.pace.bad_urls > 1 and now < site.pace.served_at + 1
-            if has_bad_urls and site.rule.retry_blocked and not url.was_served:
-                url.unproven = url.unproven or attempt
-            elif not is_suspect:
-                slowdown = self._pacing.refused(site, exit, attempt, now)
+        url.note(attempt)
+        means_slower = self._means_slower(job, attempt, block, now)
+        if means_slower:
+            self._slow_down(site, url, now)
             _back_off(job, attempt, block, now)
-        url.costs.append(_Cost(attempt, slowdown))
+        elif attempt.paced:
+            self._pacing.excuse(site, attempt.paced, attempt.paced.slowdown)
+        if block.retry_after:
+            self._pacing.hold(site, attempt, block.retry_after, now)
 
         is_retried = self._may_retry(job)
         # A lone endpoint is taken for one address only once new connections have not helped.
-        has_other_exits = (
-            attempt.upstream.is_lone and not exit and (is_retried or (is_suspect and site.pace.pages))
-        )
-        if (is_ban or block.retry_after is not None) and not has_other_exits:
+        is_endpoint = attempt.upstream.is_lone and not attempt.paced
+        has_other_exits = is_endpoint and (is_retried or (url.is_suspect and site.pace.pages))
+        if (not means_slower or block.retry_after is not None) and not has_other_exits:
             self._attribution.blocked(site, attempt.upstream, block, attempt.began)
         if job.login and session and not session.first_site:
             self._sessions.unpin(session)  # It has no address to lose yet, and no client to report for it.
-        if is_suspect and not is_retried:
+        if url.is_suspect and not is_retried:
             self._in_doubt[site] = url
         return is_retried
+
+    def _means_slower(self, job: Job, attempt: Attempt, block: Failure, now: float) -> bool:
+        if block.status != 429 or 429 in job.site.rule.block_statuses or attempt.paced is None:
+            return False
+        return not self._pacing.is_banned(attempt.paced, attempt, now)
+
+    def _slow_down(self, site: Site, url: _Url, now: float) -> None:
+        """On a site with several bad URLs, a new URL's 429 counts only once a retry has been served."""
+        refusal = url.refusals[-1]
+        has_bad_urls = site.pace.bad_urls > 1 and now < site.pace.served_at + 1
+        if has_bad_urls and site.rule.retry_blocked and not url.was_served:
+            url.put_off = url.put_off or refusal.attempt
+        elif not url.is_suspect:
+            refusal.slowdown = self._pacing.refused(site, refusal.attempt, now)
 
     def served(self, job: Job, attempt: Attempt, now: float) -> None:
         """The site has answered a request with something other than a refusal."""
         self._pacing.served(job.site, attempt, now)
         if job.session and job.session.challenge:
             self._sessions.passed_challenge(job, job.session)
-        if self._urls and (url := self._urls.get(job.url)) and url.costs:
-            if url.unproven and url.unproven.paced:
-                self._pacing.refused(job.site, url.unproven.paced, url.unproven, now)
+        if self._urls and (url := self._urls.get(job.url)) and url.refusals:
+            if url.put_off:
+                self._pacing.refused(job.site, url.put_off, now)
             self._forget(job.url)
             self._urls[job.url] = _Url(job.site, was_served=True)
         if self._in_doubt and (url := self._in_doubt.get(job.site)):
-            url.exit_serves_others |= any(cost.attempt.upstream is attempt.upstream for cost in url.costs)
+            url.exit_serves_others |= any(
+                refusal.attempt.upstream is attempt.upstream for refusal in url.refusals
+            )
             self._decide(url)
 
     def _may_retry(self, job: Job) -> bool:
@@ -119,10 +136,10 @@ class Refusals:
 
     def _decide(self, url: _Url) -> None:
         """Exits that have served nothing may all be banned, so one of them is let back to show it."""
-        for cost in url.costs if url.exit_serves_others else [url.costs[0]]:
-            self._attribution.blocks.forgive(url.site.name, cost.attempt.upstream.id)
-            if cost.attempt.paced:
-                self._pacing.excuse(url.site, cost.attempt.paced, cost.slowdown)
+        for refusal in url.refusals if url.exit_serves_others else [url.refusals[0]]:
+            self._attribution.blocks.forgive(url.site.name, refusal.attempt.upstream.id)
+            if refusal.attempt.paced:
+                self._pacing.excuse(url.site, refusal.attempt.paced, refusal.slowdown)
         if url.exit_serves_others:
             url.is_at_fault = True
             url.site.pace.bad_urls += 1
@@ -131,8 +148,6 @@ class Refusals:
     def _url(self, job: Job) -> _Url:
         url = self._urls.setdefault(job.url, _Url(job.site))
         self._urls.move_to_end(job.url)
-        if not url.costs:
-            url.pages_before = job.site.pace.pages
         if len(self._urls) > MAX_URLS:
             self._forget(next(iter(self._urls)))
         return url
@@ -149,4 +164,4 @@ def _back_off(job: Job, attempt: Attempt, block: Failure, now: float) -> None:
     refusals = sum(1 for other in job.attempts if other.failure and other.failure.status == 429)
     if refusals > 1:
         wait = max(FIRST_BACKOFF, 2 * job.site.pace.pause) * 2 ** (refusals - 2)
-        job.not_before = now + (block.retry_after if block.retry_after and refusals >= ENOUGH else wait)
+        job.back_off(now + (block.retry_after if block.retry_after and refusals >= ENOUGH else wait))

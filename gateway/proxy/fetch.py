@@ -38,9 +38,8 @@ class Fetch:
         try:
             while True:
                 exchange = self._exchange(services.queue.pick(job) or await services.queue.wait(job))
-                if (
-                    job.server_name and not exchange.is_open
-                ):  # Three round trips with nothing sent can be hedged.
+                if job.server_name and not exchange.is_open:
+                    # This takes three round trips with nothing sent, so it can be hedged.
                     _, exchange = await Race(services, job, self._open).run(exchange.attempt)
                 try:
                     return await self._ask(exchange)
@@ -86,6 +85,9 @@ class Fetch:
         job, client, engine, attempt = self.job, self.client, self._engine, exchange.attempt
         if not exchange.is_open:
             await exchange.open()
+        if client.connection.transport is None and not job.pending:
+            exchange.close()
+            raise ConnectionResetError("the client has gone")
         exchange.send()
         if not job.repeatable and (client.message.chunked or not client.content.at_eof()):
             self.upload = Upload(client, exchange)

@@ -101,7 +101,17 @@ class _Tail:
 
 
 class Connection(web.RequestHandler):
-    __slots__ = ("_front", "_head_bytes", "_last_body", "_serving", "_unanswered", "decrypted", "eof", "loop")
+    __slots__ = (
+        "_front",
+        "_head_bytes",
+        "_last_body",
+        "_raw",
+        "_serving",
+        "_unanswered",
+        "decrypted",
+        "eof",
+        "loop",
+    )
 
     def __init__(self, front: Front, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(
@@ -129,8 +139,16 @@ class Connection(web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         """aiohttp's version starts a task, which a connection that becomes a tunnel would never need."""
-        self.transport = cast(asyncio.Transport, transport)
+        self.transport = self._raw = cast(asyncio.Transport, transport)
         self._front.admit(self)
+
+    def take_over(self, link: Link, decrypted: Decrypted) -> None:
+        """Read requests from a connection whose TLS we have just accepted."""
+        self.decrypted, self.transport, self._raw = decrypted, link.transport, link.raw
+        link.transport.set_protocol(self)
+        self._front.admit(self)
+        if data := link.take():
+            self.data_received(data)
 
     def _begin(self) -> None:
         message, content = self._messages[0]
@@ -168,9 +186,12 @@ class Connection(web.RequestHandler):
         """Stay open to answer a whole request. A client's close looks the same as its half-close."""
         self.eof = True
         self._flush()
+        return self._is_owed_an_answer and not self.decrypted  # TLS cannot stay half open.
+
+    @property
+    def _is_owed_an_answer(self) -> bool:
         body = self._last_body
-        is_owed_an_answer = self._unanswered > 0 and body is not None and (self._upgraded or body.is_eof())
-        return is_owed_an_answer and not self.decrypted  # TLS cannot stay half open.
+        return self._unanswered > 0 and body is not None and (self._upgraded or body.is_eof())
 
     def force_close(self) -> None:
         self._flush()
@@ -181,10 +202,15 @@ class Connection(web.RequestHandler):
             flush(self.transport)
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        """A decrypted request runs on after a close, as a plain one does, so that its upstream is judged."""
         self.force_close()
+        if not (self.decrypted and self.eof and self._is_owed_an_answer):
+            self.cancel()
+        self._leave()
+
+    def cancel(self) -> None:
         if self._serving:
             self._serving.cancel()
-        self._leave()
 
     def _leave(self) -> None:
         """Tell aiohttp only after the request ends, since it would treat our `Client` as its own request."""
@@ -242,7 +268,7 @@ class Connection(web.RequestHandler):
         self.force_close()
         self.set_parser(cast(Any, tail))
         link.connection_made(transport)
-        link.buffer, link.eof = unread + tail.data, self.eof
+        link.buffer, link.eof, link.raw = unread + tail.data, self.eof, self._raw
         transport.set_protocol(link)
         if not self.eof and not transport.is_closing():
             transport.resume_reading()
@@ -279,17 +305,11 @@ class Front(web.Server):
         return True
 
     def adopt(self, link: Link, decrypted: Decrypted) -> None:
-        """Read requests from a connection whose TLS we have just accepted."""
         link.drop_alarm()
         if link.eof or link.transport.is_closing():
-            return link.close()
-        connection = self()
-        connection.decrypted = decrypted
-        link.transport.set_protocol(connection)
-        connection.connection_made(link.transport)
-        if connection.transport and link.buffer:
-            connection.data_received(link.take())
-        return None
+            link.close()
+        else:
+            self().take_over(link, decrypted)
 
     def admit(self, new: Connection) -> None:
         """When descriptors run short, an idle connection is closed to make room for the new one."""
@@ -321,6 +341,7 @@ class Front(web.Server):
         for connection in list(self._open):
             if busy_too or connection.is_idle:
                 connection.force_close()
+                connection.cancel()
 
 
 def reply_and_close(link: Link, answer: bytes) -> None:

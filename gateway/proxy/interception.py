@@ -23,6 +23,7 @@ from gateway.upstream.transports import flush
 SILENT_CLIENT = 0.25  # A client that has sent nothing by then may be waiting for the server to speak.
 # Mail, news, LDAP, DNS, FTP, XMPP, AMQP, IRC and MQTT clients start TLS on these, and name no protocol.
 OTHER_PROTOCOLS = frozenset({465, 563, 636, 853, 989, 990, 993, 995, 5223, 5671, 6697, 8883})
+MAX_WARNINGS = 20  # one for each of this many hosts
 REJECTED = (
     "a client rejected our certificate for {name}: have it trust the CA (`rotagate ca` says how), "
     "or set `intercept: false` for a site whose certificate it pins"
@@ -40,7 +41,7 @@ class Interceptor:
     ) -> None:
         self._engine, self._front, self._context_for = engine, front, context_for
         self._tasks, self._handshakes = tasks, handshakes
-        self._has_warned = False
+        self._warned_of: set[str] = set()
 
     async def wait_for_hello(self, client: Link) -> None:
         """No upstream is used until the client's first bytes show that it needs a tunnel."""
@@ -69,7 +70,7 @@ class Interceptor:
         try:
             if not (sites.opens(job.host, name) and is_http):
                 if not job.id:  # It has no upstream yet, so the rules of the site that it names can apply.
-                    job.site = sites.among(job.host, name, name)
+                    job.site = sites.of_request(job.host, name, name)
                 return False
         except Refused as refused:
             self._engine.env.emit(Notice(f"refused a tunnel: {refused}"))
@@ -103,8 +104,8 @@ class Interceptor:
         except TimeoutError:
             return False
         except OSError:
-            if not self._has_warned:
-                self._has_warned = True
+            if name not in self._warned_of and len(self._warned_of) < MAX_WARNINGS:
+                self._warned_of.add(name)
                 self._engine.env.emit(Notice(REJECTED.format(name=name)))
             return False
         return True

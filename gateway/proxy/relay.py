@@ -177,13 +177,13 @@ class Relay:
 class _End(asyncio.Protocol):
     """One side's connection. What it receives goes to its peer."""
 
-    __slots__ = ("_relay", "congested", "eof", "is_upstream", "peer", "transport")
+    __slots__ = ("_relay", "congested", "eof", "is_upstream", "peer", "raw", "transport")
 
     peer: _End
 
     def __init__(self, relay: Relay, link: Link, is_upstream: bool) -> None:
         self._relay, self.is_upstream = relay, is_upstream
-        self.transport = link.transport
+        self.transport, self.raw = link.transport, link.raw
         self.eof = self.congested = False
         link.drop_alarm()
         if not link.transport.is_closing():
@@ -212,10 +212,10 @@ class _End(asyncio.Protocol):
 
     def pause_writing(self) -> None:
         self.congested = True
-        if not self.peer.transport.is_closing() and not self.peer.eof:
-            self.peer.transport.pause_reading()
+        if not self.peer.raw.is_closing() and not self.peer.eof:
+            self.peer.raw.pause_reading()
 
     def resume_writing(self) -> None:
         self.congested = False
-        if not self.peer.transport.is_closing() and not self.peer.eof:
-            self.peer.transport.resume_reading()
+        if not self.peer.raw.is_closing() and not self.peer.eof:
+            self.peer.raw.resume_reading()

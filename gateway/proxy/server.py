@@ -203,14 +203,11 @@ class Proxy:
         assert decrypted
         named, request = forwarded_inside(decrypted, message)
         host, port = decrypted.target
-        site = engine.sites.among(host, decrypted.server_name, named)
+        site = engine.sites.of_request(host, decrypted.server_name, named)
         job = engine.new_job(message.method, host, port, decrypted.options, site)
         decrypted.is_private = request.private = request.private or decrypted.is_private
-        if not (job.options.session or job.options.lease):
-            if site.rule.rotate == "connection" or request.private:
-                job.login = decrypted.own_session
-            elif site.rule.rotate == "auto":
-                job.login = engine.logins.find(job, message.headers.get("Authorization"), client.cookies)
+        authorization = message.headers.get("Authorization")
+        engine.logins.assign(job, authorization, client.cookies, decrypted.own_session, request.private)
         return self._fetch(job, client, request)
 
     async def _fetch(self, job: Job, client: Client, request: Request) -> None:

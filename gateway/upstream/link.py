@@ -20,11 +20,14 @@ class Link(asyncio.Protocol):
         "buffer",
         "eof",
         "error",
+        "raw",
         "transport",
         "waiter",
     )
 
     transport: asyncio.Transport
+    # Reading is paused beneath any TLS, since uvloop's TLS drops what it still holds when the peer closes.
+    raw: asyncio.Transport
 
     def __init__(self, alarms: Alarms, due: Due = never) -> None:
         self._loop = alarms.loop
@@ -38,15 +41,15 @@ class Link(asyncio.Protocol):
         self._task: asyncio.Task[object] | None = None  # A timeout cancels this task, which is in `in_time`.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
+        self.transport = self.raw = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
         self.buffer += data
         if self.waiter and not self.waiter.done():
             self.waiter.set_result(None)
-        elif len(self.buffer) >= HIGH_WATER and not self._paused:
+        elif len(self.buffer) >= HIGH_WATER and not self._paused and not self.raw.is_closing():
             self._paused = True
-            self.transport.pause_reading()
+            self.raw.pause_reading()
 
     def eof_received(self) -> bool:
         self.eof = True
@@ -119,8 +122,8 @@ class Link(asyncio.Protocol):
         data, self.buffer = self.buffer, b""
         if self._paused:
             self._paused = False
-            if not self.transport.is_closing():
-                self.transport.resume_reading()
+            if not self.raw.is_closing():
+                self.raw.resume_reading()
         return data
 
     def unread(self, data: bytes) -> None:

@@ -170,7 +170,7 @@ def test_a_site_that_refuses_before_its_first_page_is_still_probed():
     served.drop()
     bench.wait(1)
     ask(bench, bench.upstreams[1], url=3)
-    assert pace_of(bench).patience == 1
+    assert pace_of(bench).probe_scale == 1
 
 
 def test_a_429_in_block_statuses_is_always_a_ban():

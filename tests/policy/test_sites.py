@@ -31,13 +31,13 @@ def test_the_default_rule_reaches_known_and_new_sites_that_have_no_entry():
     ],
 )
 def test_a_decrypted_request_has_the_entry_of_any_of_its_names_or_else_its_targets_name(names, site):
-    assert Bench([], sites={"bank.test": PACED}).engine.sites.among(*names).name == site
+    assert Bench([], sites={"bank.test": PACED}).engine.sites.of_request(*names).name == site
 
 
 def test_one_that_names_two_entries_is_refused():
     sites = Bench([], sites={"a.test": PACED, "b.test": OPENED}).engine.sites
     with pytest.raises(Refused, match=r"different sites: a\.test, b\.test"):
-        sites.among("a.test", "a.test", "b.test")
+        sites.of_request("a.test", "a.test", "b.test")
 
 
 @pytest.mark.parametrize(
@@ -45,12 +45,12 @@ def test_one_that_names_two_entries_is_refused():
     [
         ("any.test", "any.test", True, True),
         ("any.test", "any.test", False, False),
-        ("bank.test", "shop.test", True, False),
-        ("any.test", "shop.test", False, False),
+        ("bank.test", "shop.test", True, None),
+        ("any.test", "shop.test", False, True),
         ("any.test", "shop.test", True, True),
         ("192.0.2.1", "shop.test", False, True),
         ("2001:db8::a", "bank.test", True, False),
-        ("192.0.2.9", "shop.test", True, False),
+        ("192.0.2.9", "shop.test", True, None),
         ("any.test", "bank.test", True, None),
     ],
 )

@@ -14,7 +14,7 @@ RECORDS = {
     "failover": "Failover",
     "load": "Load",
     "meter": "Meter",
-    "exit": "Exit",
+    "exit": "ExitPace",
     "pace": "Pace",
     "score": "Score",
     "session": "Session",

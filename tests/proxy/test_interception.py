@@ -1,7 +1,10 @@
 """What is opened and what is not, and what both ends of an opened connection see."""
 
 import asyncio
+import gc
 import logging
+import re
+import socket
 import ssl
 from datetime import datetime
 
@@ -11,6 +14,7 @@ import trustme
 from aiohttp import web
 
 from gateway.demo.fleet import Mode
+from gateway.upstream.link import Link
 from tests.kit import OK, authority, client_hello, client_tls, require, server_tls, until
 from tests.proxy.decrypted import Scraper, ask, intercepting, secured
 
@@ -235,10 +239,10 @@ async def test_a_request_for_another_entrys_site_is_refused(world, head, status)
 
 async def test_a_websocket_works(world):
     site, gateway = await world.site(), await intercepting(world, await world.upstreams(2))
-    async with Scraper(world, gateway).websocket(site.url("/ws", tls=True)) as socket:
+    async with Scraper(world, gateway).websocket(site.url("/ws", tls=True)) as websocket:
         for text in ("one", "x" * 1_000_000):
-            await socket.send_str(text)
-            assert await socket.receive_str() == text
+            await websocket.send_str(text)
+            assert await websocket.receive_str() == text
     await gateway.quiet()
 
 
@@ -334,3 +338,40 @@ async def test_a_private_ca_needs_no_extensions_that_browsers_do_not_ask_for(wor
     port = await tls_script(world, target, context)
     gateway = await intercepting(world, await world.upstreams(2), target_ca="vendor.pem")
     assert (await Scraper(world, gateway).get(f"https://site.test:{port}/")).body == b"ok"
+
+
+async def test_the_end_of_a_body_that_comes_while_reading_is_paused_is_not_lost(world):
+    sent, links = [], []
+
+    async def target(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        links.extend(link for link in gc.get_objects() if isinstance(link, Link))
+        for _ in range(1000):
+            is_last = any(link._paused for link in links)
+            writer.write(bytes(50_000))
+            sent.append(50_000)
+            await asyncio.sleep(0.002)
+            if is_last:
+                break
+        with writer.get_extra_info("socket").dup() as raw:
+            raw.shutdown(socket.SHUT_WR)
+        links.clear()
+        await reader.read()
+
+    port, gateway = await tls_script(world, target), await intercepting(world, await world.upstreams(2))
+    reader, writer = await secured(gateway, port)
+    writer.write(b"GET / HTTP/1.1\r\nHost: site.test\r\n\r\n")
+    await reader.readuntil(b"\r\n\r\n")
+    await until(lambda: sent and not links)
+    await asyncio.sleep(0.2)
+    assert len(await reader.read()) == sum(sent) < 50_000_000
+
+
+async def test_pipelined_answers_and_a_refusal_keep_their_order(world):
+    site, gateway = await world.site(), await intercepting(world, await world.upstreams(2))
+    reader, writer = await secured(gateway, site.tls_port)
+    paths = ["/status/201", "/status/202", "https://site.test/"]
+    writer.write("".join(f"GET {path} HTTP/1.1\r\nHost: site.test\r\n\r\n" for path in paths).encode())
+    answers = await reader.readuntil(b" 400 ")
+    assert re.findall(rb"HTTP/1.1 (\d+)", answers) == [b"201", b"202", b"400"]

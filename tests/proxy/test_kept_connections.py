@@ -185,3 +185,43 @@ async def test_rotate_connection_keeps_an_exit_until_the_client_closes(world):
     for _, writer in connections:
         writer.close()
     await until(lambda: not gateway.engine.sessions.on)
+
+
+async def test_no_connection_passes_between_logins(world):
+    site, gateway = await site_of_connections(world), await intercepting(world, await world.upstreams(2))
+    for name in ("alice", "bobby", "carol"):
+        scraper = Scraper(world, gateway)
+        await scraper.request("POST", site.url(f"/?sid={name}", tls=True))
+        await scraper.exits(site.url(f"/{name}", tls=True), 2)
+        await Scraper(world, gateway).exits(site.url(tls=True), 4)
+    own = sorted(paths for paths in site.connections.values() if set(paths) != {"/"})
+    assert own == [["/alice"] * 2, ["/bobby"] * 2, ["/carol"] * 2]
+
+
+async def test_a_silent_upstream_is_charged_though_its_client_closes_first(world):
+    upstreams, site = await world.upstreams(2), await world.site()
+
+    async def handler(request):
+        if request.remote == upstreams[0].exit:
+            await asyncio.Event().wait()
+
+    site.handler = handler
+    gateway = await intercepting(world, upstreams, strategy="round_robin", budget={"response": "600ms"})
+    _, writer = await secured(gateway, site.tls_port)
+    writer.write(b"GET / HTTP/1.1\r\nHost: site.test\r\n\r\n")
+    await until(lambda: site.hits)
+    writer.close()
+    await gateway.quiet()
+    assert (await gateway.view(upstreams[0]))["failures"] == 1
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+async def test_nothing_is_sent_for_a_client_that_closes_while_its_connection_opens(world, method):
+    upstreams, site = await world.upstreams(2, round_trip=0.1), await world.site()
+    gateway = await intercepting(world, upstreams)
+    _, writer = await secured(gateway, site.tls_port)
+    writer.write(f"{method} / HTTP/1.1\r\nHost: site.test\r\n\r\n".encode())
+    await until(lambda: gateway.gateway.proxy.busy)
+    writer.close()
+    await gateway.quiet()
+    assert site.hits == []

@@ -60,10 +60,11 @@ async def test_a_session_gets_its_turns_on_a_paced_site_beside_other_clients(wor
 
     others = [asyncio.create_task(crawl()) for _ in range(4)]
     session = Scraper(world, gateway, "session-a")
-    statuses = {(await session.get(site.url(tls=True))).status for _ in range(12)}
+    statuses = [(await session.get(site.url(tls=True))).status for _ in range(12)]
     for task in others:
         task.cancel()
-    assert statuses <= {200, 429}
+    assert set(statuses) <= {200, 429}
+    assert statuses.count(200) > 6
 
 
 @pytest.mark.parametrize("sites", [RETRYING, {}])
@@ -167,3 +168,22 @@ async def test_a_compression_bomb_is_read_only_as_far_as_block_body_looks(world,
     assert reply.body == bomb
     assert peak < 10_000_000
     assert (await gateway.api("/blocks")).json["blocks"] == []
+
+
+@pytest.mark.parametrize("options", [{}, {"rotating": True}])
+@pytest.mark.parametrize("client", [{"user": "session-a"}, {"token": "Bearer a"}])
+async def test_retry_after_holds_for_the_session_that_was_given_it(world, options, client):
+    site, times = await world.site(), []
+
+    async def handler(request):
+        times.append(time.monotonic())
+
+    site.handler = handler
+    gateway = await intercepting(world, [(upstream, options) for upstream in await world.upstreams(2)])
+    scraper = Scraper(world, gateway, client.get("user"))
+    paths = ["/", "/status/429?Retry-After=1", "/", "/status/429?Retry-After=60", "/"]
+    headers = {"Authorization": client.get("token", "")}
+    replies = [await scraper.get(site.url(path, tls=True), headers=headers) for path in paths]
+    assert [reply.status for reply in replies] == [200, 429, 200, 429, 503]
+    assert times[2] - times[1] >= 1
+    assert replies[-1].headers["Retry-After"] == "60"

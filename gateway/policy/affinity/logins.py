@@ -10,6 +10,7 @@ from hashlib import blake2b
 from secrets import token_bytes
 
 from gateway.policy.model.attempt import Attempt
+from gateway.policy.model.environment import Environment
 from gateway.policy.model.job import Job
 from gateway.policy.model.session import Login, Pin
 
@@ -19,9 +20,21 @@ _SIGNER = re.compile(r'\b(?:username|oauth_token|Credential)="?[^",/ ]+')
 
 
 class Logins:
-    def __init__(self) -> None:
+    def __init__(self, env: Environment) -> None:
+        self._env = env
         self._key = token_bytes(16)
         self._by_cookie: OrderedDict[bytes, Login] = OrderedDict()  # the least recently used first
+
+    def assign(
+        self, job: Job, authorization: str | None, cookies: str, connection: Login, is_tied: bool
+    ) -> None:
+        """`connection` stands for the client's connection, and `is_tied` says that NTLM has logged it in."""
+        if job.options.session or job.options.lease:
+            return
+        if is_tied or job.site.rule.rotate == "connection":
+            job.login = connection
+        elif job.site.rule.rotate == "auto" and (authorization or cookies):
+            job.login = self.find(job, authorization, cookies)
 
     def find(self, job: Job, authorization: str | None, cookies: str) -> Login | None:
         """A cookie goes first, since it knows the exit that the login began on."""
@@ -46,7 +59,9 @@ class Logins:
         for cookie in (line.partition(";")[0].strip() for line in received):
             (name, _, value), key = cookie.partition("="), self._hash(job, cookie)
             if value and (job.method == "POST" or name in renewable):
-                job.login = job.login or _login(token_bytes(6), Pin.of(attempt))
+                # Digits of its own keep its connections apart from other clients'.
+                pin = Pin(attempt.upstream.id, attempt.exit or self._env.new_exit())
+                job.login = job.login or _login(token_bytes(6), pin)
                 self._by_cookie.setdefault(key, job.login)
             elif job.login is None:
                 self._by_cookie.pop(key, None)  # A value that the site gives to anyone is no login.

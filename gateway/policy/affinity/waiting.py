@@ -28,7 +28,7 @@ class Waiting:
             if pinned and pinned.vendor.active >= pinned.vendor.cap and not site.rule.is_paced
             else pinned
         )
-        if job.attempts or (job.session and job.session.failover.strikes):
+        if job.attempts or job.not_before > 0 or (job.session and job.session.failover.strikes):
             return resource, job
         if pinned and pinned.changes_exit and site.pace.gap and job.url:  # Each session has its own turns.
             owner = job.session or job.lease

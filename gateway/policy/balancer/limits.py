@@ -9,7 +9,7 @@ from gateway.policy.model.attempt import Attempt, Role
 from gateway.policy.model.breaker import Breaker, State
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.estimates import TokenBucket
-from gateway.policy.model.failures import Blame, Kind, Stage
+from gateway.policy.model.failures import Blame, Kind, Refused, Stage
 from gateway.policy.model.job import Job, Wait
 from gateway.policy.model.upstream import Load, Standing, Upstream
 
@@ -38,11 +38,7 @@ class Limits:
         free_at = self._free_at(upstream.load, limit, now) if limit else now
         if upstream.vendor.active >= upstream.vendor.cap:
             free_at = now + RECHECK
-        if (
-            self._on_site
-            and job.site.rule.is_paced
-            and (load := self._on_site.get((job.site.name, upstream.id)))
-        ):
+        if (load := self._on_site.get((job.site.name, upstream.id))) and job.site.rule.is_paced:
             free_at = max(free_at, self._free_at(load, job.site.rule.max_connections, now))
         if job.site.pace.gap and job.url:
             free_at = max(free_at, self._pacing.free_at(job, upstream))
@@ -108,6 +104,11 @@ class Limits:
         """Begin an attempt whatever the upstream's health, though within its limits."""
         if upstream.health.until and upstream.health.reason == Kind.PROXY_THROTTLED:
             return Wait(upstream.health.until)
+        if self._pacing.held and now < (until := self._pacing.held.get((job.site.name, upstream, exit), now)):
+            if until >= job.deadline:
+                raise Refused(503, f"{job.site.name} has asked for a pause", until - now)
+            job.back_off(until)
+            return Wait(until)
         job.stop_waiting()
         return (
             self.begin(job, upstream, exit=exit)

@@ -12,14 +12,14 @@ from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import PaceChanged
 from gateway.policy.model.job import Job, Site
-from gateway.policy.model.pace import Exit, Pace, Slowdown
+from gateway.policy.model.pace import ExitPace, Pace, Slowdown
 from gateway.policy.model.upstream import Upstream
 
 MAX_EXITS, EXIT_MEMORY = 100_000, 300.0
 IDLE = 5.0  # After this long without a request, an exit's earlier ones say nothing of the limit.
 AVERAGED = 128  # An exit's rate is taken over at most this many pages.
 FIRST_STEP, NEXT_STEP, LARGEST_STEP = 1.05, 0.08, 1.3
-PROBE, MAX_PROBE = 0.006, 0.2  # After t quiet seconds the gap shrinks by PROBE x t² a second, up to this.
+PROBE, MAX_PROBE = 0.006, 0.2  # After t seconds with no 429, the gap shrinks by PROBE x t² a second.
 PAGE_TIME = 0.025  # A page counts for at most this much of those seconds, so refusals stay a small share.
 ROUND_TIME = 0.4  # And a page from each exit for at most this much, since a limit takes a few to show.
 HALF_LIFE = 1800.0  # of the gap, whatever the traffic
@@ -32,7 +32,16 @@ SPREAD = 0.8  # Exits take their turns evenly over this share of the gap, so tha
 class Pacing:
     def __init__(self, env: Environment) -> None:
         self._env = env
-        self._exits: OrderedDict[Hashable, Exit] = OrderedDict()  # the least recently used first
+        self._exits: OrderedDict[Hashable, ExitPace] = OrderedDict()  # the least recently used first
+        self.held: dict[
+            tuple[str, Upstream, str], float
+        ] = {}  # until when, by site, upstream and exit digits
+
+    def hold(self, site: Site, attempt: Attempt, seconds: float, now: float) -> None:
+        """A session or a lease ignores blocks, so the `Retry-After` that it was given is kept here."""
+        if attempt.exit:
+            wait = min(seconds, self._env.rules.cooldown.site_max)
+            self.held[site.name, attempt.upstream, attempt.exit] = now + wait
 
     def free_at(self, job: Job, upstream: Upstream) -> float:
         """When the upstream may next be asked for a site that has a pace."""
@@ -49,7 +58,7 @@ class Pacing:
             return
         pace, exit = job.site.pace, self._exits.get(key)
         if exit is None or exit.pace is not pace:
-            exit = self._exits[key] = Exit(pace, now)
+            exit = self._exits[key] = ExitPace(pace, now)
             pace.exits += 1
         self._exits.move_to_end(key)
         idle = now - exit.sent_at
@@ -62,7 +71,7 @@ class Pacing:
             late = 2 * spacing + 0.005  # Turns that timers have made this late are made up for.
             pace.next_at = max(pace.next_at, now - late) + max(spacing, pace.pause)
 
-    def sent(self, exit: Exit, now: float) -> None:
+    def sent(self, exit: ExitPace, now: float) -> None:
         exit.sent_at = now
 
     def served(self, site: Site, attempt: Attempt, now: float) -> None:
@@ -78,24 +87,27 @@ class Pacing:
         if exit.served > AVERAGED:
             exit.since, exit.served = (exit.since + now) / 2, exit.served // 2
 
-    def _speed_up(self, site: Site, exit: Exit, attempt: Attempt, now: float) -> None:
+    def _speed_up(self, site: Site, exit: ExitPace, attempt: Attempt, now: float) -> None:
         pace = site.pace
         if pace.pause and attempt.began > pace.refused_at:
             if exit.has_served and (wait := pace.refused_at - pace.served_at) > QUOTA_WAIT:
                 # A quota has been used up and renewed, which shows its size and how late a 429 comes.
-                pace.gap, pace.patience = FIRST_STEP * _allowed(exit, now), max(pace.patience, 2 * wait)
+                pace.gap, pace.probe_scale = FIRST_STEP * _allowed(exit, now), max(pace.probe_scale, 2 * wait)
             pace.pause = pace.pause / 2 if pace.pause * pace.exits > pace.gap else 0.0
             pace.next_at = min(pace.next_at, now + pace.pause)
+        # Only a page that waited for its turn shows that the gap is long enough.
         seconds = (
-            min(PAGE_TIME, min(pace.gap / pace.patience, ROUND_TIME) / pace.exits) if exit.was_held else 0.0
+            min(PAGE_TIME, min(pace.gap / pace.probe_scale, ROUND_TIME) / pace.exits)
+            if exit.was_held
+            else 0.0
         )
-        pace.quiet += seconds
+        pace.unrefused_for += seconds
         aged = 0.5 ** ((now - max(pace.served_at, pace.slowed_at)) / HALF_LIFE)
-        pace.gap *= aged * (1 - seconds * min(MAX_PROBE, PROBE * pace.quiet**2))
+        pace.gap *= aged * (1 - seconds * min(MAX_PROBE, PROBE * pace.unrefused_for**2))
         if pace.gap < SHORTEST_GAP:
             self._forget(site)
 
-    def is_banned(self, exit: Exit, attempt: Attempt, now: float) -> bool:
+    def is_banned(self, exit: ExitPace, attempt: Attempt, now: float) -> bool:
         """Whether a 429 means "not you": it came at once, or at a pace that other exits are allowed."""
         if not exit.refusals or attempt.began < exit.refused_at:
             return exit.sent == 1
@@ -103,18 +115,20 @@ class Pacing:
         others_are_allowed = pace.pages - exit.pages_before > pace.exits * (exit.served + 2)
         return others_are_allowed or not exit.has_served or now > pace.served_at + LONGEST_WAIT
 
-    def refused(self, site: Site, exit: Exit, attempt: Attempt, now: float) -> Slowdown | None:
+    def refused(self, site: Site, attempt: Attempt, now: float) -> Slowdown | None:
         """Requests that were under way at the last refusal are part of the same one."""
-        pace, is_first = site.pace, not exit.refusals
+        pace, exit = site.pace, attempt.paced
+        assert exit
+        is_first = not exit.refusals
         if attempt.began < exit.refused_at:
             return None
-        is_alone = not is_first and pace.served_at > exit.refused_at
+        others_were_served = not is_first and pace.served_at > exit.refused_at
         exit.refused_at = now
         if is_first:
             exit.refusals, exit.pages_before = 1, pace.pages
-        elif is_alone:
+        elif others_were_served:
             exit.refusals = min(exit.refusals + 1, 10)
-        if attempt.began < pace.refused_at or is_alone:
+        if attempt.began < pace.refused_at or others_were_served:
             return None
         slowdown = self._slow_down(pace, exit, now)
         exit.slowdown = slowdown if is_first else exit.slowdown
@@ -123,22 +137,22 @@ class Pacing:
         self._env.emit(PaceChanged(site.name, pace.gap))
         return slowdown
 
-    def _slow_down(self, pace: Pace, exit: Exit, now: float) -> Slowdown:
+    def _slow_down(self, pace: Pace, exit: ExitPace, now: float) -> Slowdown:
         allowed = _allowed(exit, now)
         old = pace.gap or allowed
         if pace.gap and pace.served_at < pace.refused_at:  # Nothing is served, so the quota may be used up.
             pace.gap = max(old, allowed)
-        elif pace.quiet > 1:
+        elif pace.unrefused_for > 1:  # Probing has just passed the limit.
             pace.gap, pace.step = old * FIRST_STEP, FIRST_STEP
-            pace.patience = max(1, pace.patience * 0.9)
-        else:
+            pace.probe_scale = max(1, pace.probe_scale * 0.9)
+        else:  # The last step was not enough, or this is the first.
             pace.step = min(pace.step + NEXT_STEP, LARGEST_STEP) if pace.gap else LARGEST_STEP
             # An exit that used up a quota before the gap grew says nothing against the present gap.
             pace.gap = max(old, min(old * pace.step, 2 * allowed), min(FIRST_STEP * allowed, 2 * old))
-        pace.slowed_at, pace.quiet, pace.slowdowns = now, 0.0, pace.slowdowns + 1
+        pace.slowed_at, pace.unrefused_for, pace.slowdowns = now, 0.0, pace.slowdowns + 1
         return Slowdown(pace.gap / old)
 
-    def excuse(self, site: Site, exit: Exit, slowdown: Slowdown | None) -> None:
+    def excuse(self, site: Site, exit: ExitPace, slowdown: Slowdown | None) -> None:
         """The exit's refusals were not about the pace, so the slowdown that they caused is undone."""
         pace, exit.refusals = site.pace, 0
         if slowdown and slowdown.factor and pace.gap:
@@ -153,6 +167,7 @@ class Pacing:
             pace.gap, pace.slowed_at, pace.slowdowns = gap, now, pace.slowdowns + 1
 
     def expire(self, now: float) -> None:
+        self.held = {key: until for key, until in self.held.items() if until > now}
         while oldest := next(iter(self._exits.values()), None):
             if len(self._exits) <= MAX_EXITS and now < oldest.sent_at + EXIT_MEMORY + oldest.pace.gap:
                 break
@@ -161,11 +176,11 @@ class Pacing:
 
     def _forget(self, site: Site) -> None:
         pace = site.pace
-        pace.gap, pace.pause, pace.quiet, pace.patience, pace.slowdowns = 0.0, 0.0, 0.0, 1.0, 0
+        pace.gap, pace.pause, pace.unrefused_for, pace.probe_scale, pace.slowdowns = 0.0, 0.0, 0.0, 1.0, 0
         self._env.emit(PaceChanged(site.name, 0.0))
 
 
-def _allowed(exit: Exit, now: float) -> float:
+def _allowed(exit: ExitPace, now: float) -> float:
     """The exit's average gap between pages lately."""
     return max((now - exit.since) / (exit.served + 1), SHORTEST_GAP)
 

@@ -44,9 +44,8 @@ class Strategies:
             return None  # It is better to wait for a proven upstream.
         rings = tier.rings[Standing.PROBE : Standing.BLOCKED]
         unproven = [upstream for ring in rings for upstream in islice(self._admitted(job, ring, now), 4)]
-        if (
-            job.busy_until < job.deadline
-        ):  # One that is silent would otherwise take every job that has to wait.
+        if job.busy_until < job.deadline:
+            # One that is silent would otherwise take every job that has to wait.
             unproven = [upstream for upstream in unproven if not upstream.probe]
         return (min(unproven, key=_rank_unproven), Role.ORDINARY) if unproven else None
 

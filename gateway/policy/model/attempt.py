@@ -6,7 +6,7 @@ from typing import Protocol
 
 from gateway.policy.model.breaker import Breaker
 from gateway.policy.model.failures import Failure, Stage
-from gateway.policy.model.pace import Exit
+from gateway.policy.model.pace import ExitPace
 from gateway.policy.model.spec import Credentials
 from gateway.policy.model.upstream import Load, Upstream
 
@@ -40,7 +40,7 @@ class Attempt:
     hedge: bool = False
     late: bool = False  # A hedge has overtaken it, or its page is overdue.
     sent: bool = False  # Bytes that may have had an effect have left.
-    paced: Exit | None = None  # It is None for a tunnel, and where each request has another address.
+    paced: ExitPace | None = None  # It is None for a tunnel, and where each request has another address.
     sent_at: float = 0.0  # of a request
     probes: tuple[Breaker, ...] = ()  # the breakers that wait for its result
     failure: Failure | None = None

@@ -84,9 +84,7 @@ class Job:
     filter: Filter = EVERYTHING
     id: str = ""  # It stays empty for a job of the gateway's own.
     url: int = 0  # a hash of a request's URL. A tunnel has none.
-    server_name: str | None = (
-        None  # It is set if we speak TLS to the target, whose certificate must be for it.
-    )
+    server_name: str | None = None  # for our own TLS to the target, if there is any
     login: Login | None = None
     session: Session | None = None
     lease: Lease | None = None
@@ -149,6 +147,9 @@ class Job:
         """
         needs_witness = self.method != "CONNECT" and len(self.attempts) == 1 and bool(self.pending)
         return needs_witness or not self.is_abandoned(now)
+
+    def back_off(self, until: float) -> None:
+        self.not_before = until
 
     def wait_until(self, moment: float) -> None:
         self.busy_until = min(self.busy_until, moment)

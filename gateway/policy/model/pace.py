@@ -17,10 +17,8 @@ class Pace:
     slowed_at: float = -inf
     slowdowns: int = 0  # that have not been undone
     step: float = 1.0  # the factor of the last of them
-    quiet: float = 0.0  # how long requests have been held to the gap since then
-    patience: float = (
-        1.0  # It probes this many times more slowly, where being too quick has cost a long wait.
-    )
+    unrefused_for: float = 0.0  # how long requests have been held to the gap since then
+    probe_scale: float = 1.0  # That time passes this many times more slowly on a site with a long window.
 
 
 @dataclass(slots=True, eq=False)
@@ -31,7 +29,7 @@ class Slowdown:
 
 
 @dataclass(slots=True, eq=False)
-class Exit:
+class ExitPace:
     """The recent requests from one address to one site."""
 
     pace: Pace

@@ -43,13 +43,12 @@ class Sites:
         opens = own.rule.intercept if own else self._other_sites.intercept
         if named is None or named.rule.intercept == opens:
             return opens
-        if own is None and _is_address(target):
+        if own is None and (named.rule.intercept or _is_address(target)):
             return named.rule.intercept
-        if opens:  # Opening it would go against one entry, and passing it through would dodge the other.
-            raise Refused(421, f"a CONNECT to {target} was followed by a ClientHello for {server_name}")
-        return False
+        # Opening it would go against one site's rules, and passing it through would dodge the other's.
+        raise Refused(421, f"a CONNECT to {target} was followed by a ClientHello for {server_name}")
 
-    def among(self, target: str, server_name: str, host: str) -> Site:
+    def of_request(self, target: str, server_name: str, host: str) -> Site:
         """The site of a decrypted request, which has three names. None of them can dodge a `sites:` entry."""
         if target == server_name == host:
             return self.of(target)
