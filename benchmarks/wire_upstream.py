@@ -88,7 +88,10 @@ class TlsTarget(Upstream):
             return
         self.incoming.write(data)
         with suppress(ssl.SSLWantReadError):
-            while self.incoming.pending and (plain := self.tls.read(2**16)):
+            while self.incoming.pending:
+                if not (plain := self.tls.read(2**16)):  # The client has ended its TLS.
+                    self.transport.close()
+                    return
                 super().data_received(plain)
         self.transport.write(self.outgoing.read())
 
