@@ -28,7 +28,7 @@ def test_a_body_that_trickles_is_judged_before_its_end_and_only_once(bench, size
     for _ in range(2):
         bench.start(bench.upstreams[1]).page(size=9000)
         bench.engine.results.trickled(request.job, request.attempt, Page(200, size, 1, waited=2))
-    assert request.job.outcome is outcome
+    assert (request.job.outcome, request.upstream.is_in_doubt) == (outcome, outcome is not None)
     request.deliver()
     assert sum(bench.engine.stats.outcomes.values()) == request.job.site.baseline.results == 9
 
