@@ -383,3 +383,9 @@ def test_an_answer_that_is_still_arriving_starts_the_count_of_witnessed_failures
         witnessed(bench, first, second, host=f"{n}.test")
         bench.start(first).answer()
         assert first.health.since < 0
+
+
+def test_the_jobs_own_retry_is_a_witness_to_a_body_that_was_cut_while_it_was_held(bench):
+    first, second, _ = bench.upstreams
+    bench.start(first).fail(Kind.BODY_CUT).next(second).answer().finish()
+    assert first.score.failures == 1

@@ -136,3 +136,30 @@ def test_no_browser_can_pass_a_block_status_or_a_plain_sites_challenge(bench):
     assert is_block(page(bench), 451)
     assert is_block(page(bench, 2, user="session-b", server_name=None))
     assert is_block(page(bench, 0, user="session-c"), 429)
+
+
+@pytest.mark.parametrize(
+    ("rotate", "user", "authorization", "cookies", "is_tied", "kind"),
+    [
+        ("auto", "", "Bearer a", "", False, "login"),
+        ("auto", "", None, "sid=1", False, "login"),
+        ("auto", "", "NTLM a", "", True, "connection"),
+        ("connection", "", None, "", False, "connection"),
+        ("request", "", "Bearer a", "", False, None),
+        ("connection", "session-a", None, "", False, None),
+        ("connection", "lease-x", None, "", False, None),
+    ],
+)
+def test_which_requests_keep_an_exit(bench, rotate, user, authorization, cookies, is_tied, kind):
+    log_in(bench, "sid=1")
+    bench.load(specs(4), other_sites=SiteRule(rotate=rotate))
+    bench.lease(bench.upstreams[0])
+    job = bench.job(user=user)
+    bench.engine.logins.assign(job, authorization, cookies, Login("connection,a"), is_tied)
+    assert (job.login and job.login.name.partition(",")[0]) == kind
+
+
+def test_logins_through_one_upstream_have_digits_of_their_own_to_keep_their_connections_apart():
+    bench = Bench(specs(2))
+    pins = {log_in(bench, f"sid={n}", via=bench.upstreams[0]).job.login.pin for n in range(2)}
+    assert len(pins) == 2

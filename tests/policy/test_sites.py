@@ -45,6 +45,7 @@ def test_one_that_names_two_entries_is_refused():
     [
         ("any.test", "any.test", True, True),
         ("any.test", "any.test", False, False),
+        ("bank.test", "bank.test", True, False),
         ("bank.test", "shop.test", True, None),
         ("any.test", "shop.test", False, True),
         ("any.test", "shop.test", True, True),

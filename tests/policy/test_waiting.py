@@ -173,3 +173,15 @@ def test_a_request_whose_client_has_left_gets_one_more_attempt_only_as_a_witness
     for kind in failures[1:]:
         request.fail(kind).next()
     assert request.fail(failures[0], 2).job.is_wanted(bench.now) == wanted
+
+
+def test_a_session_on_an_endpoint_sits_out_the_wait_that_it_was_asked_for_and_holds_up_nobody():
+    bench = Bench(specs(1, rotating=True))
+    request = {"user": "session-a", "url": 1}
+    bench.start(**request).succeed()
+    bench.start(**request).succeed(429, retry_after=30)
+    assert bench.refusal(**request).retry_after == pytest.approx(30)
+    bench.wait(20)
+    held = bench.start(**request)
+    assert (held.wait, bench.start(user="session-b").wait) == (10, None)
+    assert bench.engine.waiting.needs(held.job) != needs(bench, **request)
