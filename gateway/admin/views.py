@@ -141,7 +141,8 @@ def pace(site: Site) -> float | None:
 
 
 def site_rule(rule: SiteRule) -> Json:
-    return asdict(rule) | {"block_statuses": sorted(rule.block_statuses)}
+    statuses = {"block_statuses": sorted(rule.block_statuses), "pace_statuses": sorted(rule.pace_statuses)}
+    return asdict(rule) | statuses
 
 
 def lease(engine: Engine, lease: Lease, proxy: str) -> Json:

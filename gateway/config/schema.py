@@ -93,6 +93,7 @@ class SiteSection(Section):
     min_interval: Interval = _SITE.min_interval
     max_connections: Count | None = _SITE.max_connections
     block_statuses: Statuses = _SITE.block_statuses
+    pace_statuses: Statuses = _SITE.pace_statuses
     block_body: BlockTexts = _SITE.block_body
     retry_blocked: bool = _SITE.retry_blocked
     intercept: bool = _SITE.intercept
@@ -106,6 +107,13 @@ class SiteSection(Section):
 class CaSection(Section):
     cert: FileName
     key: FileName = Field(repr=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_one_file(cls, value: object) -> object:
+        if isinstance(value, str):
+            raise ValueError("give `cert` and `key`. To trust a private authority for sites, use `target_ca`")
+        return value
 
 
 class Log(Section):

@@ -39,6 +39,11 @@ def read_yaml(text: str, allow_bad_bytes: bool = False) -> Any:
         source = "".join(text.split("\n", line)[line - 1 : line])
         hint = "; inside {...} or [...], put quotes around a ${VARIABLE}" if "${" in source else ""
         hint = "; indent with spaces, not tabs" if source.lstrip(" ").startswith("\t") else hint
+        hint = (
+            '; put quotes around a name that starts with *, as in "*":'
+            if source.lstrip()[:1] == "*"
+            else hint
+        )
         raise YamlSyntaxError(f"line {line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise YamlSyntaxError("not valid YAML: it holds a control character; save it as UTF-8 text") from None

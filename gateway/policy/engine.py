@@ -129,6 +129,7 @@ class Engine:
             job.filter = Filter(options.pool, options.country or job.lease.country)
         elif options.pool or options.country or job.site.rule.pool:
             job.filter = self.indexes.check(Filter(options.pool or job.site.rule.pool, options.country))
+        self._refusals.admit(job)
         if options.session:
             job.session = self.sessions.join(job, options.session)
         elif job.login:
@@ -153,7 +154,7 @@ class Engine:
         if now >= job.deadline or now >= job.ends_at:
             raise Refused(504, "the deadline passed") if job.attempts else job.out_of_turns()
         if now < job.not_before:
-            return Wait(job.not_before)
+            return job.wait_for_site(now)
         if job.lease:
             return self.leases.pick(job, job.lease.id, now)
         if job.session:

@@ -8,9 +8,10 @@ refusals have already cost is given back.
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 
 from gateway.policy.affinity.sessions import Sessions
-from gateway.policy.balancer.pacing import Pacing
+from gateway.policy.balancer.pacing import QUOTA_WAIT, Pacing
 from gateway.policy.balancer.search import Search
 from gateway.policy.health.attribution import Attribution
 from gateway.policy.model.attempt import Attempt
@@ -20,6 +21,7 @@ from gateway.policy.model.pace import Slowdown
 
 ENOUGH = 3  # After this many refusals in a row, the URL itself is suspected.
 ENOUGH_IF_ONCE_SERVED = 15
+SHORT_PAUSE = 5.0
 MAX_URLS, MAX_REFUSALS = 20_000, 64
 FIRST_BACKOFF = 0.25  # A job waits this long after its second 429, and twice as long after each further one.
 
@@ -40,6 +42,7 @@ class _Url:
     pages_before: int = 0  # the site's count at the first of them
     exit_serves_others: bool = False  # One that has refused it has served another URL, just before or after.
     put_off: Attempt | None = None  # a 429 that has not slowed the site down yet
+    held_until: float = -inf
     is_at_fault: bool = False
 
     def note(self, attempt: Attempt) -> None:
@@ -60,7 +63,11 @@ class Refusals:
     def __init__(self, attribution: Attribution, pacing: Pacing, search: Search, sessions: Sessions) -> None:
         self._attribution, self._pacing, self._search, self._sessions = attribution, pacing, search, sessions
         self._urls: OrderedDict[int, _Url] = OrderedDict()  # the least recently refused first
-        self._in_doubt: dict[Site, _Url] = {}  # The site's next page decides.
+        self._in_doubt: dict[Site, set[_Url]] = {}  # The site's next page decides.
+
+    def admit(self, job: Job) -> None:
+        if self._urls and (url := self._urls.get(job.url)) and not url.is_at_fault:
+            job.back_off(url.held_until)
 
     def refused(self, job: Job, attempt: Attempt, block: Failure, now: float) -> bool:
         """Returns whether the job should have another attempt."""
@@ -69,43 +76,22 @@ class Refusals:
             return False
         if session and self._sessions.is_first_challenge(job, session, attempt, block, now):
             return False
-        if self._in_doubt.get(site) is not url:
-            self._in_doubt.pop(site, None)  # Other URLs are being refused too.
+        if not url.refusals and now > site.pace.served_at + QUOTA_WAIT:
+            self._in_doubt.pop(site, None)  # The site is refusing every URL.
         url.note(attempt)
-        means_slower = self._means_slower(job, attempt, block, now)
-        if means_slower:
-            self._slow_down(site, url, now)
-            _back_off(job, attempt, block, now)
-        elif attempt.paced:
-            self._pacing.excuse(site, attempt.paced, attempt.paced.slowdown)
-        if block.retry_after:
-            self._pacing.hold(site, attempt, block.retry_after, now)
-
-        is_retried = self._may_retry(job)
+        is_banned = self._pace(job, attempt, block, url, now)
+        is_spared = self._spare_last_exit(job, attempt, block, url, now)
+        is_retried = self._may_retry(job, url, now)
         # A lone endpoint is taken for one address only once new connections have not helped.
         is_endpoint = attempt.upstream.is_lone and not attempt.paced
         has_other_exits = is_endpoint and (is_retried or (url.is_suspect and site.pace.pages))
-        if (not means_slower or block.retry_after is not None) and not has_other_exits:
+        if (is_banned or block.retry_after is not None) and not (is_spared or has_other_exits):
             self._attribution.blocked(site, attempt.upstream, block, attempt.began)
         if job.login and session and not session.first_site:
             self._sessions.unpin(session)  # It has no address to lose yet, and no client to report for it.
-        if url.is_suspect and not is_retried:
-            self._in_doubt[site] = url
+        if (is_spared or url.is_suspect) and not is_retried:
+            self._in_doubt.setdefault(site, set()).add(url)
         return is_retried
-
-    def _means_slower(self, job: Job, attempt: Attempt, block: Failure, now: float) -> bool:
-        if block.status != 429 or 429 in job.site.rule.block_statuses or attempt.paced is None:
-            return False
-        return not self._pacing.is_banned(attempt.paced, attempt, now)
-
-    def _slow_down(self, site: Site, url: _Url, now: float) -> None:
-        """On a site with several bad URLs, a new URL's 429 counts only once a retry has been served."""
-        refusal = url.refusals[-1]
-        has_bad_urls = site.pace.bad_urls > 1 and now < site.pace.served_at + 1
-        if has_bad_urls and site.rule.retry_blocked and not url.was_served:
-            url.put_off = url.put_off or refusal.attempt
-        elif not url.is_suspect:
-            refusal.slowdown = self._pacing.refused(site, refusal.attempt, now)
 
     def served(self, job: Job, attempt: Attempt, now: float) -> None:
         """The site has answered a request with something other than a refusal."""
@@ -117,22 +103,48 @@ class Refusals:
                 self._pacing.refused(job.site, url.put_off, now)
             self._forget(job.url)
             self._urls[job.url] = _Url(job.site, was_served=True)
-        if self._in_doubt and (url := self._in_doubt.get(job.site)):
-            url.exit_serves_others |= any(
-                refusal.attempt.upstream is attempt.upstream for refusal in url.refusals
-            )
+        for url in self._in_doubt.pop(job.site, ()) if self._in_doubt else ():
+            url.exit_serves_others |= any(each.attempt.upstream is attempt.upstream for each in url.refusals)
             self._decide(url)
 
-    def _may_retry(self, job: Job) -> bool:
+    def _pace(self, job: Job, attempt: Attempt, block: Failure, url: _Url, now: float) -> bool:
+        """Slow the site or the job down as the refusal asks. Returns True if it means "not you" instead."""
+        site, exit = job.site, attempt.paced
+        if block.retry_after:
+            self._pacing.hold(site, attempt, block.retry_after, now)
+        if not site.rule.means_slower(block.status) or (exit and self._pacing.is_banned(exit, attempt, now)):
+            if exit:
+                self._pacing.excuse(site, exit, exit.slowdown)
+            return True
+        if _may_be_another_bad_url(url, now):
+            url.put_off = url.put_off or (attempt if exit else None)
+        else:
+            if exit and not url.is_suspect:
+                url.refusals[-1].slowdown = self._pacing.refused(site, attempt, now)
+            if not attempt.upstream.spec.rotating:
+                _back_off(job, block, now)
+        if exit:
+            job.allow_again(attempt.upstream)
+        return exit is None
+
+    def _spare_last_exit(self, job: Job, attempt: Attempt, block: Failure, url: _Url, now: float) -> bool:
+        """In a small pool, one URL's `Retry-After` would stop the whole site. It holds for that URL alone."""
+        is_new = not url.was_served and len(url.refusals) > 1 and url.exit_serves_others
+        wait = block.retry_after or 0
+        if not (
+            wait > SHORT_PAUSE and is_new and attempt.paced and self._search.is_last(job, attempt.upstream)
+        ):
+            return False
+        url.held_until = now + wait
+        job.back_off(url.held_until)
+        return True
+
+    def _may_retry(self, job: Job, url: _Url, now: float) -> bool:
         """A site may close an account whose requests hop from one address to another."""
         rule = job.site.rule
         is_login = job.login is not None and rule.rotate == "auto"
-        return (
-            rule.retry_blocked
-            and not is_login
-            and job.not_before < job.deadline
-            and self._search.may_retry(job)
-        )
+        is_hopeless = job.not_before >= job.deadline or (url.is_suspect and _may_be_another_bad_url(url, now))
+        return rule.retry_blocked and not (is_login or is_hopeless) and self._search.may_retry(job)
 
     def _decide(self, url: _Url) -> None:
         """Exits that have served nothing may all be banned, so one of them is let back to show it."""
@@ -143,10 +155,13 @@ class Refusals:
         if url.exit_serves_others:
             url.is_at_fault = True
             url.site.pace.bad_urls += 1
-            del self._in_doubt[url.site]
+        else:
+            self._in_doubt[url.site] = {url}  # Only the latest waits for the exit that was let back.
 
     def _url(self, job: Job) -> _Url:
-        url = self._urls.setdefault(job.url, _Url(job.site))
+        last = job.site.baseline.last_page
+        was_served = last is not None and last.url == job.url and last.status < 400
+        url = self._urls.setdefault(job.url, _Url(job.site, was_served))
         self._urls.move_to_end(job.url)
         if len(self._urls) > MAX_URLS:
             self._forget(next(iter(self._urls)))
@@ -154,14 +169,20 @@ class Refusals:
 
     def _forget(self, key: int) -> None:
         url = self._urls.pop(key)
-        if self._in_doubt.get(url.site) is url:
-            del self._in_doubt[url.site]
+        if others := self._in_doubt.pop(url.site, set()) - {url}:
+            self._in_doubt[url.site] = others
 
 
-def _back_off(job: Job, attempt: Attempt, block: Failure, now: float) -> None:
+def _may_be_another_bad_url(url: _Url, now: float) -> bool:
+    """On a site with several, a new URL's 429 counts only once a retry has been served."""
+    site = url.site
+    has_several = site.pace.bad_urls > 1 and now < site.pace.served_at + 1
+    return has_several and site.rule.retry_blocked and not url.was_served
+
+
+def _back_off(job: Job, block: Failure, now: float) -> None:
     """The job's few attempts must outlast the wait, and one URL's `Retry-After` must not stop every exit."""
-    job.allow_again(attempt.upstream)
-    refusals = sum(1 for other in job.attempts if other.failure and other.failure.status == 429)
+    refusals = sum(1 for each in job.attempts if each.failure and each.failure.status == block.status)
     if refusals > 1:
         wait = max(FIRST_BACKOFF, 2 * job.site.pace.pause) * 2 ** (refusals - 2)
         job.back_off(now + (block.retry_after if block.retry_after and refusals >= ENOUGH else wait))

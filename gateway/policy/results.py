@@ -35,7 +35,7 @@ class Results:
         attempt.took = now - attempt.began
         self.attribution.delivered(job.site, attempt)
         if not job.outcome:
-            self._judge(job, attempt, page, signs.of_page(page, attempt, job.site), now)
+            self._judge(job, attempt, page, signs.of_page(page, attempt, job), now)
 
     def body_lagged(self, job: Job, attempt: Attempt, size: int) -> None:
         """A plain body has reached `late_after` with this many bytes."""
@@ -44,7 +44,7 @@ class Results:
 
     def trickled(self, job: Job, attempt: Attempt, page: Page) -> None:
         """A plain body is taking longer than `slow_after`, and its client may not wait for the rest."""
-        found = signs.of_page(page, attempt, job.site)
+        found = signs.of_page(page, attempt, job)
         if signs.SLOW in found.faults and not job.outcome:
             now = self.env.clock()
             # If its peers are as slow, what the client gets is not known until the body ends.

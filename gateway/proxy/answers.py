@@ -17,6 +17,8 @@ def error_in(job: Job, head: Head) -> Failure | None:
     status = head.status
     if sign := block_sign(status, head.noted, job.site.rule.block_statuses):
         return _block(head, sign)
+    if status in job.site.rule.pace_statuses:
+        return _block(head, f"status {status}")
     if status >= 400:
         return Failure(Kind.TARGET_HTTP_ERROR, Stage.RESPONSE, f"status {status}", status)
     return None

@@ -19,8 +19,6 @@ async def deliver(engine: Engine, fetch: Fetch, exchange: Exchange) -> str | Non
     """Returns what went wrong, if the body did. The client then sees it cut."""
     job, client, upload, request = fetch.job, fetch.client, fetch.upload, fetch.request
     attempt, body = exchange.attempt, exchange.body
-    engine.served(job, attempt)
-    job.status = exchange.head.status
     chunked = body.chunked and client.speaks_http11
     try:
         if upload:

@@ -12,7 +12,7 @@ from gateway.policy.engine import Engine
 from gateway.policy.model.events import Notice
 from gateway.policy.model.failures import Refused
 from gateway.policy.model.job import Job
-from gateway.policy.model.session import Login
+from gateway.policy.model.session import Login, Visitor
 from gateway.proxy.front import HEAD_TIME, Front
 from gateway.proxy.hello import FirstBytes, classify, read_hello
 from gateway.proxy.requests import Decrypted, Target, checked_target
@@ -23,6 +23,7 @@ from gateway.upstream.transports import flush
 SILENT_CLIENT = 0.25  # A client that has sent nothing by then may be waiting for the server to speak.
 # Mail, news, LDAP, DNS, FTP, XMPP, AMQP, IRC and MQTT clients start TLS on these, and name no protocol.
 OTHER_PROTOCOLS = frozenset({465, 563, 636, 853, 989, 990, 993, 995, 5223, 5671, 6697, 8883})
+HTTP_1 = frozenset({b"http/1.1", b"http/1.0"})
 MAX_WARNINGS = 20  # one for each of this many hosts
 REJECTED = (
     "a client rejected our certificate for {name}: have it trust the CA (`rotagate ca` says how), "
@@ -66,7 +67,7 @@ class Interceptor:
         hello, name = read_hello(client.buffer), job.host
         with suppress(Refused):
             name = checked_target(hello.server_name, job.port).host
-        is_http = b"http/1.1" in hello.protocols if hello.protocols else job.port not in OTHER_PROTOCOLS
+        is_http = HTTP_1 & {*hello.protocols} if hello.protocols else job.port not in OTHER_PROTOCOLS
         try:
             if not (sites.opens(job.host, name) and is_http):
                 if not job.id:  # It has no upstream yet, so the rules of the site that it names can apply.
@@ -76,8 +77,8 @@ class Interceptor:
             self._engine.env.emit(Notice(f"refused a tunnel: {refused}"))
             client.abort()
             return True
-        own_session = Login(f"connection,{token_hex(6)}")
-        decrypted = Decrypted(Target(job.host, job.port), name.lower().rstrip("."), job.options, own_session)
+        visitor = Visitor(Login(f"connection,{token_hex(6)}"))
+        decrypted = Decrypted(Target(job.host, job.port), name.lower().rstrip("."), job.options, visitor)
         self._handshakes[client] = None
         self._tasks.spawn(self._open(client, decrypted))
         return True

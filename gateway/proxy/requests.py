@@ -15,7 +15,7 @@ from yarl import URL
 
 from gateway.policy.model.failures import Refused
 from gateway.policy.model.options import NO_OPTIONS, Options
-from gateway.policy.model.session import Login
+from gateway.policy.model.session import Visitor
 from gateway.policy.model.spec import Credentials, authority
 from gateway.proxy.username import parse_options
 from gateway.upstream.exchange import Request
@@ -39,8 +39,7 @@ class Decrypted:
     target: Target
     server_name: str  # from the ClientHello, or else the target's host
     options: Options
-    own_session: Login  # for a site that rotates by connection
-    is_private: bool = False  # A request has authenticated the connection itself, as NTLM does.
+    visitor: Visitor
 
 
 def checked_target(host: str, port: int) -> Target:
@@ -97,7 +96,7 @@ def own_request(url: str) -> tuple[Target, Request]:
     """A health check's request."""
     try:
         target, host, request = _addressed("GET", str(URL(url)))
-    except ValueError:
+    except ValueError, IndexError:  # yarl raises either.
         raise Refused(400, "the URL to check with is not valid") from None
     request.fields = f"Host: {host}\r\nUser-Agent: rotagate\r\nAccept: */*\r\n".encode()
     return target, request

@@ -24,6 +24,7 @@ from gateway.proxy.services import Services
 from gateway.proxy.standby import StandbyTunnels
 from gateway.proxy.tunnels import Replies, Tunnels
 from gateway.proxy.unused import UnusedTunnels
+from gateway.proxy.upload import FORM
 from gateway.proxy.username import check_pool_names
 from gateway.tasks import Tasks
 from gateway.upstream.dialer import Dialer
@@ -133,7 +134,7 @@ class Proxy:
             serve,
             lambda client: self.tasks.spawn(serve(client)),
             on_socks,
-            lambda decrypted: self._engine.sessions.forget(decrypted.own_session.name),
+            lambda decrypted: self._engine.sessions.forget(decrypted.visitor.own_session.name),
             self._make_room,
         )
         self._fronts.append(front)
@@ -205,9 +206,9 @@ class Proxy:
         host, port = decrypted.target
         site = engine.sites.of_request(host, decrypted.server_name, named)
         job = engine.new_job(message.method, host, port, decrypted.options, site)
-        decrypted.is_private = request.private = request.private or decrypted.is_private
-        authorization = message.headers.get("Authorization")
-        engine.logins.assign(job, authorization, client.cookies, decrypted.own_session, request.private)
+        visitor = decrypted.visitor
+        visitor.is_authenticated = request.private = request.private or visitor.is_authenticated
+        engine.logins.assign(job, visitor, request.path, message.headers.get("Authorization"), client.cookies)
         return self._fetch(job, client, request)
 
     async def _fetch(self, job: Job, client: Client, request: Request) -> None:
@@ -225,8 +226,11 @@ class Proxy:
             exchange = await fetch.run()
             if self._draining:
                 client.keep_alive = False
-            if client.connection.decrypted and engine.logins.may_change(job):
-                engine.logins.note(job, exchange.attempt, client.cookies, exchange.head.values(b"set-cookie"))
+            engine.served(job, exchange.attempt)
+            job.status, decrypted = exchange.head.status, client.connection.decrypted
+            if decrypted and engine.logins.may_change(job, decrypted.visitor):
+                form = fetch.upload.start if fetch.upload else request.body[:FORM]
+                engine.logins.note(job, decrypted.visitor, form, client.cookies, exchange.head.values)
             error = await deliver(engine, fetch, exchange)
             if job.status == 101:
                 self.tunnels.relay(job, exchange.attempt, client.detach(), exchange.link)

@@ -8,6 +8,7 @@ from gateway.policy.model.failures import Refused
 from gateway.proxy.front import Client
 from gateway.upstream.exchange import Exchange
 
+FORM = 4096  # This much of a body is looked at for a password field.
 CONTINUE_AFTER = 0.5  # Many upstreams never pass on a 100, and some clients would wait for ever.
 
 
@@ -21,7 +22,7 @@ class Upload:
         self.moved_at = time.monotonic()
         self.done = False
         self.problem: Refused | None = None  # It is set when the client is at fault.
-        self.size = 0
+        self.size, self.start = 0, b""
         self._continue_timer: asyncio.TimerHandle | None = None
         if client.speaks_http11 and client.message.headers.get("Expect", "").lower() == "100-continue":
             self._continue_timer = asyncio.get_running_loop().call_later(CONTINUE_AFTER, self.send_continue)
@@ -59,7 +60,7 @@ class Upload:
         try:
             while data := await content.readany():
                 link.write(chunk(data) if chunked else data)
-                self.size += len(data)
+                self.size, self.start = self.size + len(data), self.start + data[: FORM - len(self.start)]
                 self._moved()
                 await link.drain()
                 if link.transport.is_closing():

@@ -11,6 +11,7 @@ from gateway.upstream.link import Link
 
 LIFE = 15.0
 PER_ROUTE = 64
+MAX_SECURED = 1024  # Each takes about 110 KB.
 CLOSES_AT_ONCE = 0.05  # A server that closes after each response, and does not say so, has by now.
 SHORTEST_KEEP_ALIVE = 1.0
 
@@ -26,6 +27,7 @@ class _Idle:
 class IdleLinks:
     def __init__(self) -> None:
         self.limit = 0
+        self._secured: OrderedDict[Link, None] = OrderedDict()  # those with TLS, the oldest first
         self._by_route: dict[Hashable, dict[Link, None]] = {}  # Each has its oldest link first.
         self._oldest_first: OrderedDict[Link, _Idle] = OrderedDict()
 
@@ -60,10 +62,14 @@ class IdleLinks:
         self._oldest_first[link] = _Idle(route, upstream, time.monotonic(), was_reused)
         upstream.load.idle += 1
         upstream.vendor.idle += 1
-        if len(links) > PER_ROUTE:
-            self._remove(next(iter(links))).close()
+        if link.transport is not link.raw:
+            self._secured[link] = None
+        if len(self._secured) > MAX_SECURED:
+            self._remove(next(iter(self._secured))).abort()
+        elif len(links) > PER_ROUTE:
+            self._remove(next(iter(links))).abort()
         elif len(self._oldest_first) > self.limit:
-            self._remove(next(iter(self._oldest_first))).close()
+            self._remove(next(iter(self._oldest_first))).abort()
 
     def close_oldest(self, is_wanted: Callable[[Upstream], bool]) -> None:
         for link, idle in self._oldest_first.items():
@@ -75,12 +81,13 @@ class IdleLinks:
         since = time.monotonic() - life
         for link, idle in list(self._oldest_first.items()):
             if idle.since <= since or link.eof or link.buffer:
-                self._remove(link).close()
+                self._remove(link).abort()
 
     def _remove(self, link: Link) -> Link:
         idle = self._oldest_first.pop(link)
         links = self._by_route[idle.route]
         del links[link]
+        self._secured.pop(link, None)
         if not links:
             del self._by_route[idle.route]
         idle.upstream.load.idle -= 1

@@ -53,13 +53,14 @@ def summary(engine: Engine) -> Iterator[str]:
     if not stats.jobs:
         yield "no request came through the gateway. A client that ignores the proxy variables goes direct"
         return
-    failed = stats.failed + stats.outcomes[Outcome.BROKEN]
     counts = [_count(stats.served, "page"), _count(sum(site.blocks for site in sites), "block")]
     if blocked := stats.outcomes[Outcome.BLOCKED]:
         counts[-1] += f" ({blocked:,} passed on)"
     if errors := stats.outcomes[Outcome.SITE_ERROR]:
         counts.append(_count(errors, "site error"))
-    yield ", ".join([*counts, f"{failed:,} failed"])
+    if broken := stats.outcomes[Outcome.BROKEN]:
+        counts.append(_count(broken, "broken answer"))
+    yield ", ".join([*counts, f"{stats.failed:,} failed"])
     paced = [site for site in sites if site.requests and site.pace.gap]
     for site in heapq.nlargest(PACES_SHOWN, paced, key=lambda site: site.requests):
         yield f"learned pace for {site.name}: {site.pace.gap:.3g} s between one exit's requests"

@@ -211,6 +211,8 @@ def test_a_secret_is_escaped_for_its_part_of_a_url(load: Load) -> None:
         ("upstreams: [{file: a, password:hunter2}]", "unknown key"),
         ("upstreams: [{url: 'u:a@a.example:1', password: hunter2}]", "both in url and beside it"),
         ("upstreams: [{list_url: 'http://a.example:hunter2/'}]", "expected an http"),
+        ("upstreams: []\nsites:\n  *: {intercept: true}", 'as in "*"'),
+        ("upstreams: []\nca: hunter2.pem", "use `target_ca`"),
         ("- upstreams", "expected settings"),
     ],
 )

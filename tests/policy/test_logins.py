@@ -5,7 +5,7 @@ import pytest
 from gateway.policy.affinity import logins
 from gateway.policy.model.events import SessionChanged
 from gateway.policy.model.rules import SiteRule
-from gateway.policy.model.session import Login
+from gateway.policy.model.session import Login, Visitor
 from tests.policy.bench import Bench, specs
 
 
@@ -18,11 +18,15 @@ def login_of(bench, cookies="", authorization=None, host="site.test"):
     return bench.engine.logins.find(bench.job(host), authorization, cookies)
 
 
-def visit(bench, cookies="", sets=(), **request):
-    """A decrypted request, whose answer sets those cookies."""
-    request = bench.start(login=login_of(bench, cookies), server_name="site.test", **request)
-    if bench.engine.logins.may_change(request.job):
-        bench.engine.logins.note(request.job, request.attempt, cookies, list(sets))
+def visit(bench, cookies="", sets=(), *, form=b"", path="/", to=(), visitor=None, **request):
+    """A decrypted request, whose answer sets those cookies and may redirect."""
+    logins, visitor = bench.engine.logins, visitor or Visitor(Login("connection,a"))
+    probe = bench.job()
+    logins.assign(probe, visitor, path, None, cookies)
+    request = bench.start(login=probe.login, server_name="site.test", **request)
+    bench.engine.served(request.job, request.attempt)
+    if logins.may_change(request.job, visitor):
+        logins.note(request.job, visitor, form, cookies, {b"set-cookie": list(sets), b"location": to}.get)
     return request.succeed()
 
 
@@ -155,7 +159,7 @@ def test_which_requests_keep_an_exit(bench, rotate, user, authorization, cookies
     bench.load(specs(4), other_sites=SiteRule(rotate=rotate))
     bench.lease(bench.upstreams[0])
     job = bench.job(user=user)
-    bench.engine.logins.assign(job, authorization, cookies, Login("connection,a"), is_tied)
+    bench.engine.logins.assign(job, Visitor(Login("connection,a"), is_tied), "/", authorization, cookies)
     assert (job.login and job.login.name.partition(",")[0]) == kind
 
 
@@ -163,3 +167,28 @@ def test_logins_through_one_upstream_have_digits_of_their_own_to_keep_their_conn
     bench = Bench(specs(2))
     pins = {log_in(bench, f"sid={n}", via=bench.upstreams[0]).job.login.pin for n in range(2)}
     assert len(pins) == 2
+
+
+@pytest.mark.parametrize(
+    ("form", "is_login"),
+    [
+        (b"user=a&password=b", True),
+        (b'{"Pwd": 1}', True),
+        (b"u%5Bpassword%5D=1", True),
+        (b"q=compass=", False),
+    ],
+)
+def test_the_cookies_that_a_password_was_sent_with_are_a_login(bench, form, is_login):
+    visit(bench, "sid=1", form=form, method="POST")
+    assert bool(login_of(bench, "sid=1")) == is_login
+
+
+@pytest.mark.parametrize(("path", "is_login"), [("/back?code=1", True), ("/other", False)])
+@pytest.mark.parametrize("location", ["https://site.test/back?code=1#top", "back?code=1"])
+def test_a_cookie_that_is_set_in_the_redirects_after_a_password_is_a_login(bench, location, path, is_login):
+    visitor = Visitor(Login("connection,a"))
+    exit = visit(bench, form=b"password=b", to=[location], visitor=visitor, method="POST").upstream
+    visit(bench, sets=["sid=1"], path=path, visitor=visitor)
+    visit(bench, sets=["track=1"], path=path, visitor=visitor)
+    assert ({visit(bench, "sid=1").upstream for _ in range(4)} == {exit}) == is_login
+    assert login_of(bench, "track=1") is None

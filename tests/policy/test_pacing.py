@@ -178,3 +178,30 @@ def test_a_429_in_block_statuses_is_always_a_ban():
     upstream = ask(bench).upstream
     ask(bench, upstream, 429, url=2)
     assert (bool(bench.block_on(upstream).until), pace_of(bench).gap) == (True, 0)
+
+
+@pytest.mark.parametrize(("retry_after", "waits"), [(40, True), (90, False)])
+def test_new_requests_wait_through_a_pause_of_up_to_a_minute(retry_after, waits):
+    bench = Bench(specs(2), other_sites=SiteRule(retry_blocked=True))
+    for number, upstream in enumerate(bench.upstreams):
+        ask(bench, upstream, url=10 + number)
+        ask(bench, upstream, 429, url=20 + number, retry_after=retry_after)
+    assert bench.start(url=30).wait > 39 if waits else bench.refusal(url=30).status == 503
+
+
+@pytest.mark.parametrize(("rotating", "waits"), [(False, True), (True, False)])
+def test_retries_through_an_endpoint_that_may_be_one_address_back_off(rotating, waits):
+    request = Bench(specs(1, rotating=rotating), other_sites=SiteRule(retry_blocked=True)).start(url=1)
+    for _ in range(2):
+        request.answer(429).engine.failed(request.job, request.attempt, request.attempt.failure)
+        request.next()
+    assert bool(request.wait) == waits
+
+
+@pytest.mark.parametrize(("exits", "clients"), [(3, 1), (10, 20)])
+def test_a_limit_that_allows_no_burst_is_found_in_a_small_pool(exits, clients):
+    for seed in range(4):
+        shop = Shop(Bucket(2, burst=0), exits=exits, clients=clients, seed=seed)
+        shop.run(6)
+        used, refused = shop.run(24)
+        assert (used > 0.8, refused < 0.02, shop.failed) == (True, True, 0)

@@ -293,3 +293,19 @@ def test_one_page_under_two_names_is_no_fault_when_peers_give_it_too():
     for number in range(400):
         request = bench.start(host=f"{bench.env.random.randrange(2)}.test").page(digest=7, url=number)
         assert request.job.outcome is Outcome.SERVED
+
+
+def test_a_page_that_shows_the_exits_address_on_two_sites_is_no_fault():
+    bench = Bench(specs(10))
+    requests = [bench.start(host=f"{bench.env.random.randrange(2)}.test") for _ in range(300)]
+    outcomes = [request.page(digest=request.upstream.spec.port).job.outcome for request in requests]
+    assert set(outcomes[2:]) == {Outcome.SERVED}
+    assert set(states(bench.upstreams)) == {State.ELIGIBLE}
+
+
+def test_a_page_that_came_through_verified_tls_is_not_the_upstreams_own():
+    bench = Bench(specs(10))
+    for number in range(100):
+        request = bench.start(host=f"{number % 3}.test", server_name="site.test")
+        digest = 1 if request.upstream is bench.upstreams[0] else 2 + number
+        assert request.page(digest=digest, size=10 if digest == 1 else 100).job.outcome is Outcome.SERVED

@@ -31,7 +31,7 @@ def after(result):
 )
 def test_the_faults_and_oddities_of_a_page(first, page, found):
     request = after(lambda request: request.engine.results.delivered(request.job, request.attempt, first))
-    assert tuple(map(len, signs.of_page(page, request.attempt, request.job.site))) == found
+    assert tuple(map(len, signs.of_page(page, request.attempt, request.job))) == found
 
 
 @pytest.mark.parametrize(
@@ -92,5 +92,5 @@ def test_an_upstreams_last_page_is_notable_for_another_address_unless_its_peers_
         if result:
             bench.engine.results.delivered(request.job, request.attempt, result)
     request = bench.start(upstream)
-    faults, oddities = signs.of_page(page, request.attempt, request.job.site)
+    faults, oddities = signs.of_page(page, request.attempt, request.job)
     assert [sign.endswith(found) for sign in faults + oddities] == ([True] if found else [])

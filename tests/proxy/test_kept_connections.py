@@ -225,3 +225,20 @@ async def test_nothing_is_sent_for_a_client_that_closes_while_its_connection_ope
     writer.close()
     await gateway.quiet()
     assert site.hits == []
+
+
+async def test_a_login_whose_cookie_came_before_its_password_keeps_an_exit(world):
+    site, gateway = await site_of_connections(world), await intercepting(world, await world.upstreams(4))
+    scraper = Scraper(world, gateway)
+    await scraper.get(site.url("/?PHPSESSID=1", tls=True))
+    login = await scraper.request("POST", site.url(tls=True), data={"password": "x"}, chunked=True)
+    assert set(await scraper.exits(site.url(tls=True), 8)) == {login.json["ip"]}
+
+
+async def test_past_the_cap_the_oldest_kept_tls_connection_is_closed(world, monkeypatch):
+    monkeypatch.setattr("gateway.upstream.idle.MAX_SECURED", 3)
+    upstreams, site = await world.upstreams(2), await world.site()
+    scraper = Scraper(world, await intercepting(world, upstreams))
+    for number in range(8):
+        await scraper.get(site.url(host=f"{number}.site.test", tls=True))
+    await until(lambda: sum(len(upstream.open) for upstream in upstreams) == 3)

@@ -187,3 +187,38 @@ async def test_retry_after_holds_for_the_session_that_was_given_it(world, option
     assert [reply.status for reply in replies] == [200, 429, 200, 429, 503]
     assert times[2] - times[1] >= 1
     assert replies[-1].headers["Retry-After"] == "60"
+
+
+@pytest.mark.parametrize("size", [2, 3])
+async def test_one_urls_retry_after_holds_for_that_url_and_does_not_stop_a_small_pool(world, size):
+    site = await refusing(world, lambda request: request.path == "/bad", headers={"Retry-After": "60"})
+    gateway = await intercepting(world, await world.upstreams(size), sites=RETRYING, strategy="round_robin")
+    scraper = Scraper(world, gateway)
+    await scraper.exits(site.url(tls=True), 6)
+    assert [(await scraper.get(site.url("/bad", tls=True))).status for _ in range(2)] == [429, 503]
+    assert site.refused == size
+    assert len(set(await scraper.exits(site.url(tls=True), 6))) == size
+
+
+@pytest.mark.parametrize("status", [429, 403])
+async def test_many_urls_that_are_always_refused_block_nobody_and_are_soon_given_up_early(world, status):
+    site = await refusing(world, lambda request: request.path == "/bad", status)
+    sites = {"*": {"retry_blocked": True, "block_statuses": [403]}}
+    gateway = await intercepting(world, await world.upstreams(12), sites=sites, strategy="round_robin")
+    scraper = Scraper(world, gateway)
+    for number in range(0, 10, 2):
+        await scraper.exits(site.url(tls=True), 12)
+        before = site.refused
+        for bad in (number, number + 1):
+            await scraper.get(site.url(f"/bad?{bad}", tls=True))
+    assert site.refused - before == 6
+    assert len(set(await scraper.exits(site.url(tls=True), 13))) == 12
+
+
+async def test_another_status_may_mean_slower(world):
+    limit = Bucket(rate=20, burst=2)
+    site = await refusing(world, lambda request: not limit.allows(request.remote, time.monotonic()), 503)
+    sites = {"*": {"retry_blocked": True, "pace_statuses": [503]}}
+    gateway = await intercepting(world, await world.upstreams(2, round_trip=0.005), sites=sites)
+    assert len(await Scraper(world, gateway).exits(site.url(tls=True), 60)) == 60
+    assert (await gateway.api("/sites")).json["sites"][0]["pace"]

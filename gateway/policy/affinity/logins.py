@@ -1,22 +1,26 @@
 """Recognising the decrypted requests of one login, which share a session that no client has named.
 
-A login is an `Authorization` header, or a cookie that the site set in answer to a POST. Only keyed hashes of
-those are kept.
+A login is an `Authorization` header, or a cookie of one of these kinds. Only keyed hashes of them are kept.
+
+- The site set it in answer to a POST, or in the redirects that followed one.
+- A POST that held a password was sent with it, since some sites log in the visitor that they already know.
+- It renews one of those.
 """
 
 import re
 from collections import OrderedDict
+from collections.abc import Callable
 from hashlib import blake2b
 from secrets import token_bytes
 
-from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.job import Job
-from gateway.policy.model.session import Login, Pin
+from gateway.policy.model.session import Login, Pin, Visitor
 
 MAX_COOKIES = 200_000
 # Digest, OAuth 1 and AWS sign each request anew, so only this part stays the same.
 _SIGNER = re.compile(r'\b(?:username|oauth_token|Credential)="?[^",/ ]+')
+_PASSWORD = re.compile(rb'(?:passw(?:or)?d|pwd|\bpass)(?:%5D|\])?["=]', re.IGNORECASE)  # in a field's name
 
 
 class Logins:
@@ -25,20 +29,19 @@ class Logins:
         self._key = token_bytes(16)
         self._by_cookie: OrderedDict[bytes, Login] = OrderedDict()  # the least recently used first
 
-    def assign(
-        self, job: Job, authorization: str | None, cookies: str, connection: Login, is_tied: bool
-    ) -> None:
-        """`connection` stands for the client's connection, and `is_tied` says that NTLM has logged it in."""
+    def assign(self, job: Job, visitor: Visitor, path: str, authorization: str | None, cookies: str) -> None:
+        if visitor.redirected and not (visitor.location.endswith(path) or path.endswith(visitor.location)):
+            visitor.redirected = None
         if job.options.session or job.options.lease:
             return
-        if is_tied or job.site.rule.rotate == "connection":
-            job.login = connection
-        elif job.site.rule.rotate == "auto" and (authorization or cookies):
-            job.login = self.find(job, authorization, cookies)
+        if visitor.is_authenticated or job.site.rule.rotate == "connection":
+            job.login = visitor.own_session
+        elif job.site.rule.rotate == "auto":
+            job.login = visitor.redirected or self.find(job, authorization, cookies)
 
     def find(self, job: Job, authorization: str | None, cookies: str) -> Login | None:
         """A cookie goes first, since it knows the exit that the login began on."""
-        if self._by_cookie and (known := self._known(job, cookies)):
+        if cookies and self._by_cookie and (known := self._known(job, cookies)):
             # A short one, such as `signed_in=1`, is the same for every account.
             key = self._hash(job, max(known, key=lambda cookie: len(cookie.partition("=")[2])))
             self._by_cookie.move_to_end(key)
@@ -48,23 +51,34 @@ class Logins:
         signer = _SIGNER.search(authorization)
         return _login(self._hash(job, signer[0] if signer else authorization), Pin())
 
-    def may_change(self, job: Job) -> bool:
+    def may_change(self, job: Job, visitor: Visitor) -> bool:
         """Whether the cookies that the job's answer sets are worth reading."""
         is_free = job.site.rule.rotate == "auto" and not (job.options.session or job.lease)
-        return is_free and (job.method == "POST" or bool(self._by_cookie))
+        return is_free and (job.method == "POST" or bool(self._by_cookie or visitor.redirected))
 
-    def note(self, job: Job, attempt: Attempt, sent: str, received: list[str]) -> None:
-        """`sent` is the request's `Cookie` header, and `received` has each `Set-Cookie` of its answer."""
+    def note(
+        self, job: Job, visitor: Visitor, form: bytes, sent: str, answer: Callable[[bytes], list[str]]
+    ) -> None:
+        """`form` starts the request's body, `sent` has its cookies, and `answer` gives a header's values."""
+        assert job.carrier
+        received = answer(b"set-cookie")
+        may_log_in = job.method == "POST" or visitor.redirected
         renewable = {cookie.partition("=")[0] for cookie in self._known(job, sent)}
-        for cookie in (line.partition(";")[0].strip() for line in received):
+        has_password = job.method == "POST" and _PASSWORD.search(form)
+        # Digits of its own keep its connections apart from other clients'.
+        pin = Pin(job.carrier.upstream.id, job.carrier.exit or self._env.new_exit())
+        for line in [*sent.split(";"), *received] if has_password else received:
+            cookie = line.partition(";")[0].strip()
             (name, _, value), key = cookie.partition("="), self._hash(job, cookie)
-            if value and (job.method == "POST" or name in renewable):
-                # Digits of its own keep its connections apart from other clients'.
-                pin = Pin(attempt.upstream.id, attempt.exit or self._env.new_exit())
+            if value and (may_log_in or name in renewable):
                 job.login = job.login or _login(token_bytes(6), pin)
                 self._by_cookie.setdefault(key, job.login)
             elif job.login is None:
                 self._by_cookie.pop(key, None)  # A value that the site gives to anyone is no login.
+        visitor.location = "".join(answer(b"location")).partition("#")[0].strip() if may_log_in else ""
+        if visitor.location and has_password:
+            job.login = job.login or _login(token_bytes(6), pin)
+        visitor.redirected = job.login if visitor.location else None
         while len(self._by_cookie) > MAX_COOKIES:
             self._by_cookie.popitem(last=False)
 

@@ -90,7 +90,8 @@ class Sessions:
         self, job: Job, session: Session, attempt: Attempt, block: Failure, now: float
     ) -> bool:
         """A browser may pass a challenge, so it is a block only once it has come again."""
-        if not job.server_name or block.status == 429 or block.status in job.site.rule.block_statuses:
+        rule = job.site.rule
+        if not job.server_name or block.status in (429, *rule.pace_statuses, *rule.block_statuses):
             return False
         if session.challenge is None or now > session.challenge[1] + CHALLENGE_MEMORY:
             session.challenge = job.url, now

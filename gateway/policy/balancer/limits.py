@@ -9,7 +9,7 @@ from gateway.policy.model.attempt import Attempt, Role
 from gateway.policy.model.breaker import Breaker, State
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.estimates import TokenBucket
-from gateway.policy.model.failures import Blame, Kind, Refused, Stage
+from gateway.policy.model.failures import Blame, Kind, Stage
 from gateway.policy.model.job import Job, Wait
 from gateway.policy.model.upstream import Load, Standing, Upstream
 
@@ -105,10 +105,8 @@ class Limits:
         if upstream.health.until and upstream.health.reason == Kind.PROXY_THROTTLED:
             return Wait(upstream.health.until)
         if self._pacing.held and now < (until := self._pacing.held.get((job.site.name, upstream, exit), now)):
-            if until >= job.deadline:
-                raise Refused(503, f"{job.site.name} has asked for a pause", until - now)
             job.back_off(until)
-            return Wait(until)
+            return job.wait_for_site(now)
         job.stop_waiting()
         return (
             self.begin(job, upstream, exit=exit)

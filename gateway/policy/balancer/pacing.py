@@ -18,9 +18,11 @@ from gateway.policy.model.upstream import Upstream
 MAX_EXITS, EXIT_MEMORY = 100_000, 300.0
 IDLE = 5.0  # After this long without a request, an exit's earlier ones say nothing of the limit.
 AVERAGED = 128  # An exit's rate is taken over at most this many pages.
-FIRST_STEP, NEXT_STEP, LARGEST_STEP = 1.05, 0.08, 1.3
-PROBE, MAX_PROBE = 0.006, 0.2  # After t seconds with no 429, the gap shrinks by PROBE x t² a second.
-PAGE_TIME = 0.025  # A page counts for at most this much of those seconds, so refusals stay a small share.
+MEASURED = 6  # and means little until it has had this many
+FIRST_STEP, SMALL_STEP, LARGE_STEP = 1.3, 1.05, 1.4
+TAKE_BACK = 0.15  # A large step may have gone too far, so this share of it is taken back each second.
+PROBE, MAX_PROBE = 0.008, 0.3  # After t seconds with no 429, the gap shrinks by PROBE x t² a second.
+PAGE_TIME = 0.02  # A page counts for at most this much of those seconds, so refusals stay a small share.
 ROUND_TIME = 0.4  # And a page from each exit for at most this much, since a limit takes a few to show.
 HALF_LIFE = 1800.0  # of the gap, whatever the traffic
 SHORTEST_GAP, SHORTEST_REST, LONGEST_PAUSE = 0.001, 0.1, 1.0
@@ -92,18 +94,19 @@ class Pacing:
         if pace.pause and attempt.began > pace.refused_at:
             if exit.has_served and (wait := pace.refused_at - pace.served_at) > QUOTA_WAIT:
                 # A quota has been used up and renewed, which shows its size and how late a 429 comes.
-                pace.gap, pace.probe_scale = FIRST_STEP * _allowed(exit, now), max(pace.probe_scale, 2 * wait)
+                pace.gap, pace.probe_scale = (
+                    SMALL_STEP * _allowed(exit, attempt),
+                    max(pace.probe_scale, 2 * wait),
+                )
             pace.pause = pace.pause / 2 if pace.pause * pace.exits > pace.gap else 0.0
             pace.next_at = min(pace.next_at, now + pace.pause)
         # Only a page that waited for its turn shows that the gap is long enough.
-        seconds = (
-            min(PAGE_TIME, min(pace.gap / pace.probe_scale, ROUND_TIME) / pace.exits)
-            if exit.was_held
-            else 0.0
-        )
+        round_time = min(pace.gap / pace.probe_scale, ROUND_TIME) if exit.was_held else 0.0
+        seconds = min(PAGE_TIME, round_time / pace.exits)
         pace.unrefused_for += seconds
         aged = 0.5 ** ((now - max(pace.served_at, pace.slowed_at)) / HALF_LIFE)
-        pace.gap *= aged * (1 - seconds * min(MAX_PROBE, PROBE * pace.unrefused_for**2))
+        rate = PROBE * pace.unrefused_for**2 + TAKE_BACK * max(0, pace.step - SMALL_STEP)
+        pace.gap *= aged * (1 - seconds * min(MAX_PROBE, rate))
         if pace.gap < SHORTEST_GAP:
             self._forget(site)
 
@@ -120,6 +123,7 @@ class Pacing:
         pace, exit = site.pace, attempt.paced
         assert exit
         is_first = not exit.refusals
+        pace.refusals += 1
         if attempt.began < exit.refused_at:
             return None
         others_were_served = not is_first and pace.served_at > exit.refused_at
@@ -130,27 +134,30 @@ class Pacing:
             exit.refusals = min(exit.refusals + 1, 10)
         if attempt.began < pace.refused_at or others_were_served:
             return None
-        slowdown = self._slow_down(pace, exit, now)
+        slowdown = self._slow_down(pace, exit, attempt, now)
         exit.slowdown = slowdown if is_first else exit.slowdown
         pace.pause = min(max(2 * pace.pause, attempt.answer_time / 2), LONGEST_PAUSE)
         pace.refused_at, pace.next_at = now, now + pace.pause
         self._env.emit(PaceChanged(site.name, pace.gap))
         return slowdown
 
-    def _slow_down(self, pace: Pace, exit: ExitPace, now: float) -> Slowdown:
-        allowed = _allowed(exit, now)
-        old = pace.gap or allowed
-        if pace.gap and pace.served_at < pace.refused_at:  # Nothing is served, so the quota may be used up.
+    def _slow_down(self, pace: Pace, exit: ExitPace, attempt: Attempt, now: float) -> Slowdown:
+        allowed, is_measured = _allowed(exit, attempt), exit.served >= MEASURED
+        old = pace.gap or (allowed if is_measured else max(allowed, attempt.answer_time))
+        if not pace.gap:
+            pace.gap = old * FIRST_STEP
+        elif pace.served_at < pace.refused_at:  # Nothing is served, so a quota may be used up.
             pace.gap = max(old, allowed)
         elif pace.unrefused_for > 1:  # Probing has just passed the limit.
-            pace.gap, pace.step = old * FIRST_STEP, FIRST_STEP
-            pace.probe_scale = max(1, pace.probe_scale * 0.9)
-        else:  # The last step was not enough, or this is the first.
-            pace.step = min(pace.step + NEXT_STEP, LARGEST_STEP) if pace.gap else LARGEST_STEP
-            # An exit that used up a quota before the gap grew says nothing against the present gap.
-            pace.gap = max(old, min(old * pace.step, 2 * allowed), min(FIRST_STEP * allowed, 2 * old))
+            pace.gap, pace.probe_scale = old * SMALL_STEP, max(1, pace.probe_scale * 0.9)
+        else:  # The last step was not enough, and the share that was refused shows by how much.
+            excess = 1 + pace.refusals / max(1, pace.pages - pace.pages_before)
+            pace.gap = old * min(max(excess, SMALL_STEP), LARGE_STEP)
+            if is_measured:  # An exit that used up a quota earlier says nothing against the present gap.
+                pace.gap = max(old, min(pace.gap, 2 * allowed), min(allowed, LARGE_STEP * old))
         pace.slowed_at, pace.unrefused_for, pace.slowdowns = now, 0.0, pace.slowdowns + 1
-        return Slowdown(pace.gap / old)
+        pace.refusals, pace.pages_before, pace.step = 0, pace.pages, pace.gap / old
+        return Slowdown(pace.step)
 
     def excuse(self, site: Site, exit: ExitPace, slowdown: Slowdown | None) -> None:
         """The exit's refusals were not about the pace, so the slowdown that they caused is undone."""
@@ -180,9 +187,9 @@ class Pacing:
         self._env.emit(PaceChanged(site.name, 0.0))
 
 
-def _allowed(exit: ExitPace, now: float) -> float:
+def _allowed(exit: ExitPace, attempt: Attempt) -> float:
     """The exit's average gap between pages lately."""
-    return max((now - exit.since) / (exit.served + 1), SHORTEST_GAP)
+    return max((max(attempt.began, attempt.sent_at) - exit.since) / (exit.served + 1), SHORTEST_GAP)
 
 
 def _key(job: Job, upstream: Upstream) -> Hashable:

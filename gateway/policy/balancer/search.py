@@ -28,6 +28,7 @@ REJECTED_GAP = 30.0  # Vendors lock out those who keep sending a wrong password.
 COOLING_WINDOW, BLOCKED_WINDOW = 512, 16  # The last resort compares this many.
 PROBE_WAIT = 1.0  # Jobs wait this long for a probe's result before they are refused.
 POLL = 0.1
+LONGEST_PAUSE = 60.0  # of a site's, that a job waits through as far as its deadline allows
 SCREENED_AHEAD = 512  # Screening pauses while this many are waiting for their first job.
 
 
@@ -65,7 +66,9 @@ class Search:
                 for u in self.cooldowns.throttled(now)
             ):
                 return Wait(now + POLL)  # Being asked to slow down is no reason to pay more.
-        if job.waits_for_pause and (until := self.blocks.first_requested_end(job.site.name)) < job.deadline:
+        # A scraper that was refused at once would run through all its URLs during the pause.
+        longest = job.deadline if job.attempts else now + LONGEST_PAUSE
+        if job.waits_for_pause and (until := self.blocks.first_requested_end(job.site.name)) < longest:
             return Wait(max(until, now + POLL))
         upstream = self.once_more(job, now) or self._least_blocked(job, view, now)
         if upstream := upstream or self._likeliest_cooling(job, view, now):
@@ -82,6 +85,11 @@ class Search:
             (upstream not in job.tried or upstream.may_rotate) and not self.blocks.holding(job, upstream)
             for upstream in self.indexes.view_for(job).in_service()
         )
+
+    def is_last(self, job: Job, upstream: Upstream) -> bool:
+        """Whether the job's site has blocked every other upstream that is in service."""
+        in_service = self.indexes.view_for(job).in_service()
+        return all(other is upstream or self.blocks.holding(job, other) for other in in_service)
 
     def may_retry(self, job: Job) -> bool:
         """Whether an answer that is not the page may be given up for another attempt."""

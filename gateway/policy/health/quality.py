@@ -55,9 +55,7 @@ class Quality:
             self._learn(baseline, upstream.id, signs)
         # The medians hear from all, or the first upstreams to answer would decide what is usual.
         if isinstance(result, Page):
-            trust.last_page, trust.last_site = result, job.site.name
-            if not weight:
-                baseline.last_page = result
+            trust.last_page, trust.last_site, baseline.last_page = result, job.site.name, result
             if result.size and result.status < 300:
                 baseline.size.add(result.size, now)
         elif result:
@@ -118,7 +116,7 @@ class Quality:
         if len(by_site) > MAX_SITES:
             del by_site[next(iter(by_site))]
 
-        everywhere = trust.evidence >= GUILTY and len(by_site) > 1
+        everywhere = weight and trust.evidence >= GUILTY and len(by_site) > 1
         count = sum(evidence.faults for evidence in by_site.values()) if everywhere else here.faults
         where = f"{len(by_site)} sites" if everywhere else site.name
         peers = f"{self._rate(fault, site.baseline):.0%} of its peers' results"

@@ -2,7 +2,7 @@
 
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.failures import Blame, Stage
-from gateway.policy.model.job import Site
+from gateway.policy.model.job import Job, Site
 from gateway.policy.model.results import Page, Signs, Transfer
 
 NO_SIGNS = Signs()
@@ -13,8 +13,10 @@ NOISE = 0.002
 SMALL = 64 * 1024  # This stands for a site's usual size until that is known.
 
 
-def of_page(page: Page, attempt: Attempt, site: Site) -> Signs:
-    upstream, status, size, usual_size = attempt.upstream, page.status, page.size, site.baseline.size.value
+def of_page(page: Page, attempt: Attempt, job: Job) -> Signs:
+    site, upstream, status, size = job.site, attempt.upstream, page.status, page.size
+    usual_size = site.baseline.size.value
+    is_usual_size = usual_size / 2 < size < usual_size * 2
     faults: tuple[str, ...] = ()
     oddities = _of_speed(attempt, site)
     is_block = attempt.failure is not None and attempt.failure.blame is Blame.BLOCK
@@ -22,14 +24,14 @@ def of_page(page: Page, attempt: Attempt, site: Site) -> Signs:
         faults += (f"answered {status}",)
     elif status >= 300 and status != 304:
         oddities += (f"answered {status}",)
-    elif status == 200 and usual_size and not usual_size / 2 < size < usual_size * 2:
+    elif status == 200 and usual_size and not is_usual_size:
         oddities += ("gave a page of an unusual size",)
     own, latest = upstream.trust.last_page, site.baseline.last_page
-    if own and own.digest == page.digest and own.size == size and size and status < 300:
-        is_the_sites = latest and latest.digest == page.digest  # Two names may lead to one site.
-        if site.name != upstream.trust.last_site and not is_the_sites:
+    if own and own.digest == page.digest and own.size == size > 0 and status < 300 and not job.server_name:
+        # A page that shows the exit's address is the same on many sites too, but has the usual size.
+        if site.name != upstream.trust.last_site and not is_usual_size:
             faults += ("gave the same page for another site",)
-        elif page.url != own.url and not is_the_sites:
+        elif page.url != own.url and (latest is own or not latest or latest.digest != page.digest):
             oddities += ("gave the same page for another URL",)
     if status == 200 and latest and latest.url == page.url and latest.digest != page.digest:
         oddities += ("gave another page than the last for the same URL",)

@@ -151,6 +151,11 @@ class Job:
     def back_off(self, until: float) -> None:
         self.not_before = until
 
+    def wait_for_site(self, now: float) -> Wait:
+        if self.not_before >= self.deadline:
+            raise Refused(503, f"{self.site.name} has asked for a pause", self.not_before - now)
+        return Wait(self.not_before)
+
     def wait_until(self, moment: float) -> None:
         self.busy_until = min(self.busy_until, moment)
 
@@ -163,7 +168,7 @@ class Job:
 
     @property
     def waits_for_pause(self) -> bool:
-        """Whether it sits out a `Retry-After` that holds every exit, if its deadline allows that."""
+        """Whether it sits out a `Retry-After` that holds every exit."""
         return bool(self.url and self.site.pace.gap and self.site.rule.retry_blocked)
 
     @property

@@ -17,6 +17,8 @@ class Pace:
     slowed_at: float = -inf
     slowdowns: int = 0  # that have not been undone
     step: float = 1.0  # the factor of the last of them
+    pages_before: int = 0  # the count at that one
+    refusals: int = 0  # since then
     unrefused_for: float = 0.0  # how long requests have been held to the gap since then
     probe_scale: float = 1.0  # That time passes this many times more slowly on a site with a long window.
 

@@ -47,6 +47,7 @@ class SiteRule:
     min_interval: float = 0.0
     max_connections: int | None = None
     block_statuses: frozenset[int] = frozenset()
+    pace_statuses: frozenset[int] = frozenset()  # besides 429
     block_body: tuple[str, ...] = ()
     retry_blocked: bool = False
     intercept: bool = False
@@ -55,6 +56,9 @@ class SiteRule:
     @property
     def is_paced(self) -> bool:
         return bool(self.min_interval or self.max_connections)
+
+    def means_slower(self, status: int | None) -> bool:
+        return (status == 429 or status in self.pace_statuses) and status not in self.block_statuses
 
 
 NO_RULE = SiteRule()

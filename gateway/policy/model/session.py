@@ -32,6 +32,16 @@ class Login(NamedTuple):
 
 
 @dataclass(slots=True)
+class Visitor:
+    """One decrypted connection of a client."""
+
+    own_session: Login  # for a site that rotates by connection
+    is_authenticated: bool = False  # A request has logged the connection itself in, as NTLM does.
+    redirected: Login | None = None  # Its last request was a step of this login, and was sent on.
+    location: str = ""  # where to
+
+
+@dataclass(slots=True)
 class Failover:
     """How close a session is to moving. Each pin has its own, which only `affinity/pinning.py` writes."""
 
