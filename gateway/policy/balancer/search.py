@@ -135,9 +135,7 @@ class Search:
                 _wait_for_probe(job, upstream, now)
             elif block and block.health.requested:
                 _wait_for_probe(job, block, now)
-            elif (
-                block and block.used_at < best_at and block.holds and self.limits.has_room(job, upstream, now)
-            ):
+            elif block and block.used_at < best_at and self.limits.has_room(job, upstream, now):
                 best, best_at = upstream, block.used_at
         return best
 

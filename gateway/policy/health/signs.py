@@ -35,7 +35,7 @@ def of_page(page: Page, attempt: Attempt, job: Job) -> Signs:
             oddities += ("gave the same page for another URL",)
     if status == 200 and latest and latest.url == page.url and latest.digest != page.digest:
         oddities += ("gave another page than the last for the same URL",)
-    if page.waited > 1 and page.waited > site.slow_after and size < 2 * (usual_size or SMALL):
+    if page.waited > site.slow_after and size < 2 * (usual_size or SMALL):
         faults += (SLOW,)
     return Signs(faults, oddities) if faults or oddities else NO_SIGNS
 
