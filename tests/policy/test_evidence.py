@@ -174,7 +174,7 @@ def test_faults_on_two_sites_are_forgiven_by_usual_results_on_any(bench):
 @pytest.mark.parametrize(("user", "level"), [("", 2), ("session-a", 1)])
 def test_one_fault_of_a_probe_is_enough_unless_it_is_a_sessions(user, level):
     bench = known()
-    distrust(bench).trust.evidence = 0
+    distrust(bench)
     bench.wait(60)
     assert fault(bench, user=user).upstream.health.level == level
     bench = known()
@@ -233,7 +233,7 @@ def test_speed_counts_against_a_doubtful_upstream_and_never_for_it(bench):
 
 def test_a_page_with_a_rare_fault_is_not_taken_for_the_sites_own(bench):
     def own_page(upstream, host):
-        return bench.start(upstream, host=host).page(digest=7).job.outcome
+        return bench.start(upstream, host=host).page(digest=7, size=10).job.outcome
 
     first, second, *_ = bench.upstreams
     for upstream in first, second:

@@ -165,7 +165,9 @@ def test_the_same_page_for_every_site_is_a_fault_unless_peers_do_that_too():
         run(
             bench,
             200,
-            lambda r, b=bench, s=same: r.page(digest=7 if r.upstream in b.upstreams[s] else None),
+            lambda r, b=bench, s=same: (
+                r.page(digest=7, size=10) if r.upstream in b.upstreams[s] else r.page()
+            ),
             5,
         )
         assert states(bench.upstreams).count(State.COOLING) == cooling

@@ -63,7 +63,7 @@ def test_a_sites_first_tunnel_is_not_odd_and_an_empty_one_says_nothing_of_its_pa
 def test_until_a_sites_pages_are_known_they_are_taken_to_be_small():
     request = Bench(specs(1)).start().open()
     known = request.attempt, request.job.site
-    assert signs.of_page(Page(200, 1000, 1, waited=2), *known).faults == (signs.SLOW,)
+    assert signs.of_page(Page(200, 1000, 1, waited=2), request.attempt, request.job).faults == (signs.SLOW,)
     assert signs.of_transfer(Transfer(0, 9, 3000, 200, 1000), *known, 9).faults == (signs.SLOW,)
     cut = Transfer(0, 9, 3000, 200, 0, cut=True, closed=True)
     assert signs.of_transfer(cut, *known, 9).faults == (
