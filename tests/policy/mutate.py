@@ -123,7 +123,8 @@ class Tests:
                 pytest.exit(f"{item.nodeid} fails with no rule switched off", 2)
             self.seconds[item] = time.process_time() - began
             with lines_reached() as lines:
-                passes(item)
+                if not passes(item):  # It would seem to notice every rule that it reaches.
+                    pytest.exit(f"{item.nodeid} fails when it is run again", 2)
             for line in lines:
                 self.by_line[line].add(item)
 

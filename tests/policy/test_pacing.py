@@ -16,20 +16,20 @@ def assert_well_paced(shop, seconds=15):
 
 
 @pytest.mark.parametrize(
-    ("limit", "options"),
+    ("rate", "burst", "options"),
     [
-        (Bucket(4), {}),
-        (Bucket(4), {"retry_after": 1}),
-        (Bucket(4), {"url": lambda number: 0}),
-        (Bucket(4), {"gateways": 2}),
-        (Bucket(4), {"exits": 4, "clients": 8}),
-        (Bucket(1), {}),
-        (Bucket(2, burst=2), {}),
-        (Bucket(10), {"exits": 10}),
+        (4, 4, {}),
+        (4, 4, {"retry_after": 1}),
+        (4, 4, {"url": lambda number: 0}),
+        (4, 4, {"gateways": 2}),
+        (4, 4, {"exits": 4, "clients": 8}),
+        (1, 4, {}),
+        (2, 2, {}),
+        (10, 4, {"exits": 10}),
     ],
 )
-def test_most_of_an_unknown_allowance_is_used_and_little_is_refused(limit, options):
-    shop = Shop(limit, **options)
+def test_most_of_an_unknown_allowance_is_used_and_little_is_refused(rate, burst, options):
+    shop = Shop(Bucket(rate, burst), **options)
     shop.run(6)
     assert_well_paced(shop, 20)
 
