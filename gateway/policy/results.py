@@ -14,7 +14,7 @@ from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import CloseTunnels
 from gateway.policy.model.failures import Blame, Failure, Kind, Stage
 from gateway.policy.model.job import Job
-from gateway.policy.model.results import Outcome, Page, Signs, Transfer
+from gateway.policy.model.results import Outcome, Page, Transfer
 from gateway.policy.pool.stats import Stats
 
 
@@ -35,7 +35,8 @@ class Results:
         attempt.took = now - attempt.began
         self.attribution.delivered(job.site, attempt)
         if not job.outcome:
-            self._judge(job, attempt, page, signs.of_page(page, attempt, job), now)
+            failure = self.quality.record(job, attempt, page, signs.of_page(page, attempt, job), now)
+            self._count(job, attempt, page, failure, now)
 
     def body_lagged(self, job: Job, attempt: Attempt, size: int) -> None:
         """A plain body has reached `late_after` with this many bytes."""
@@ -61,17 +62,13 @@ class Results:
     def transferred(self, job: Job, attempt: Attempt, transfer: Transfer | None) -> None:
         """A tunnel has closed, or reached `slow_after`. Of one that is not TLS, only its answer is known."""
         now = self.env.clock()
-        if not job.outcome:
-            found = signs.of_transfer(transfer, attempt, job.site, now) if transfer else signs.NO_SIGNS
-            self._judge(job, attempt, transfer, found, now)
-
-    def _judge(
-        self, job: Job, attempt: Attempt, result: Page | Transfer | None, found: Signs, now: float
-    ) -> None:
-        failure = self.quality.record(job, attempt, result, found, now)
-        if not failure and isinstance(result, Transfer) and result.cut and not result.received:
+        if job.outcome:
+            return
+        found = signs.of_transfer(transfer, attempt, job.site, now) if transfer else signs.NO_SIGNS
+        failure = self.quality.record(job, attempt, transfer, found, now)
+        if not failure and transfer and transfer.cut and not transfer.received:
             failure = Failure(Kind.BAD_RESULTS, Stage.TUNNEL, "the tunnel was cut after the TLS handshake")
-        self._count(job, attempt, result, failure, now)
+        self._count(job, attempt, transfer, failure, now)
 
     def _count(
         self, job: Job, attempt: Attempt, result: Page | Transfer | None, failure: Failure | None, now: float
@@ -105,9 +102,10 @@ class Results:
 
 def _outcome(error: Failure | None, fault: Failure | None) -> Outcome:
     """A 404 and most other 4xx are the site's right answer to that request."""
-    status = (error and error.status) or 200
-    if error and error.blame is Blame.BLOCK:
+    if error is None:
+        return Outcome.BROKEN if fault else Outcome.SERVED
+    if error.blame is Blame.BLOCK:
         return Outcome.BLOCKED
-    if status >= 500 or status in (403, 407):
+    if error.status and (error.status >= 500 or error.status in (403, 407)):
         return Outcome.BROKEN if fault else Outcome.SITE_ERROR
-    return Outcome.BROKEN if fault and not error else Outcome.SERVED
+    return Outcome.SERVED

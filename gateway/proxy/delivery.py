@@ -102,5 +102,5 @@ def _framed(exchange: Exchange, content: bytes, chunked: bool) -> bytes:
 
 
 def _page(exchange: Exchange, waited: float) -> Page:
-    digest = crc32(exchange.content[:DIGESTED])
+    digest = 0 if exchange.request.server_name else crc32(exchange.content[:DIGESTED])
     return Page(exchange.head.status, exchange.size, digest, waited, exchange.job.url)

@@ -96,7 +96,13 @@ class Fetch:
         except Failed as failed:
             raise self.attributed(attempt, failed) from None
         try:
-            error = await self._read_start(exchange)
+            error = self._take_start(exchange)
+            is_block = error is not None and error.blame is Blame.BLOCK
+            is_searched = job.site.rule.block_body and not is_block and not exchange.is_event_stream
+            if not exchange.body.done:
+                await self._hold_back(exchange, is_block=is_block, is_searched=bool(is_searched))
+            if is_searched:
+                error = block_in_body(job, exchange.head, exchange.content) or error
         except BaseException:
             exchange.link.abort()
             raise
@@ -106,29 +112,29 @@ class Fetch:
             raise Failed(error)
         return exchange
 
-    async def _read_start(self, exchange: Exchange) -> Failure | None:
-        """Read as much of the body as it takes to judge the answer. Returns its error, if it is one."""
-        job, body, head = self.job, exchange.body, exchange.head
-        error = error_in(job, head)
+    def _take_start(self, exchange: Exchange) -> Failure | None:
+        """Take what came with the head. Returns the answer's error, if it is one."""
+        error = error_in(self.job, exchange.head)
         if error and exchange.is_upstreams_own_error:
             detail = f"{error.status}, which it gives for any host"
             raise Failed(Failure(Kind.TUNNEL_REFUSED, Stage.RESPONSE, detail, error.status))
         exchange.attempt.enter(Stage.BODY, time.monotonic())
-        is_block = error is not None and error.blame is Blame.BLOCK
-        is_searched = job.site.rule.block_body and not is_block and not exchange.is_event_stream
-        if head.status != 101:
+        if exchange.head.status != 101:
             exchange.content = exchange.take()
-        if not body.done:
-            is_small = (body.length or inf) <= BUFFER_SIZE and not is_block
-            if exchange.may_quote_password or (is_small and self._engine.search.may_retry(job)):
-                await self._buffer_or_fail(exchange)
-            elif is_searched or (is_block and job.site.rule.retry_blocked):
-                # This may be a live stream, whose client must not be kept waiting for long.
-                until = min(time.monotonic() + job.site.slow_after, job.deadline)
-                exchange.link.wait_until(lambda: until)
-                with suppress(TimeoutError):
-                    await self._buffer(exchange)
-        return (block_in_body(job, head, exchange.content) if is_searched else None) or error
+        return error
+
+    async def _hold_back(self, exchange: Exchange, *, is_block: bool, is_searched: bool) -> None:
+        """Read as much of the body as it takes to judge the answer, or to give it up for another."""
+        job = self.job
+        is_small = (exchange.body.length or inf) <= BUFFER_SIZE and not is_block
+        if exchange.may_quote_password or (is_small and self._engine.search.may_retry(job)):
+            await self._buffer_or_fail(exchange)
+        elif is_searched or (is_block and job.site.rule.retry_blocked):
+            # This may be a live stream, whose client must not be kept waiting for long.
+            until = min(time.monotonic() + job.site.slow_after, job.deadline)
+            exchange.link.wait_until(lambda: until)
+            with suppress(TimeoutError):
+                await self._buffer(exchange)
 
     async def _buffer_or_fail(self, exchange: Exchange) -> None:
         """Keep a small body back until it is whole, so that one that is cut or slow can be fetched again."""

@@ -67,7 +67,8 @@ class Pinning:
         picked, failover = self._begin(job, session, pinned, now), session.failover
         if isinstance(picked, Attempt):
             failover.unanswered = picked, job.client, job.site.name
-            failover.running = (*(a for a in failover.running if a.elapsed is None), picked)
+            if not session.first_site:
+                failover.running = (*(a for a in failover.running if a.elapsed is None), picked)
         return picked
 
     def answered(self, job: Job, session: Session, attempt: Attempt) -> None:
@@ -81,7 +82,7 @@ class Pinning:
             self.worked(session, attempt)  # After a broken tunnel, only a whole result shows that.
 
     def worked(self, session: Session, attempt: Attempt) -> None:
-        if Pin.of(attempt) == session.pin:
+        if not session.failover.is_clear and Pin.of(attempt) == session.pin:
             self.sessions.clear_failover(session)
 
     def unused(self, session: Session) -> None:
@@ -140,7 +141,7 @@ class Pinning:
     def _begin(self, job: Job, session: Session, pinned: Upstream, now: float) -> Attempt | Wait:
         """An attempt through the pin, or through a candidate if the pin has failed often enough."""
         failover = session.failover
-        counted = (a for a in job.attempts if a.failure and a.failure.kind.retry is not Retry.FREE)
+        counted = [a for a in job.attempts if a.failure and a.failure.kind.retry is not Retry.FREE]
         on_pin = [attempt for attempt in counted if Pin.of(attempt) == session.pin]
         if failure := on_pin and on_pin[-1].failure:
             if _may_move(job, session, pinned, failure, now):

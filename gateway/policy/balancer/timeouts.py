@@ -23,7 +23,7 @@ class Timeouts:
     def due(self, job: Job, attempt: Attempt) -> float:
         """When to stop waiting. Ask again then, because the answer may have changed."""
         budget, due = job.budget, self._of_stage(job, attempt)
-        if budget.deadline <= max(budget.response, budget.connect):
+        if budget.deadline <= budget.response or budget.deadline <= budget.connect:
             due = min(due, self._share_of_deadline(job, attempt))
         if job.session and _may_leave_pin(job, job.session, attempt):
             due = min(due, attempt.stage_began + job.site.long_wait)

@@ -116,12 +116,9 @@ class Attribution:
             self.blocks.lift(job, attempt)
         # Broken proxies send errors of their own, so an error is a witness only from one that works.
         if error is None or (upstream.score.proven and (error.status or 0) < 500):
-            if len(site.failing) > 1 and upstream in site.failing:
-                site.recovered_at = now  # It was failing here along with others, so the site was down.
-            # Several sessions can have broken upstreams at once, but in an outage their candidates fail too.
-            if site.recovered_at == now or (len(site.failing) > 2 and now < site.candidate_failed_at + 10):
-                site.outage_ended_at = now
-            site.last_answer, site.failing = attempt, ()
+            if site.failing:
+                _note_recovery(site, upstream, now)
+            site.last_answer = attempt
             job.witness = job.witness or attempt
 
     def delivered(self, site: Site, attempt: Attempt) -> None:
@@ -162,6 +159,15 @@ class Attribution:
         self.blocks.set(self.blocks.get(site, id) or Block(site, id), stored, announce=False)
         if stored.detail == REPORTED and stored.until and stored.until > self.env.clock():
             self.env.emit(CloseTunnels(session="", site=site, upstreams=frozenset([id])))
+
+
+def _note_recovery(site: Site, upstream: Upstream, now: float) -> None:
+    failing, site.failing = site.failing, ()
+    if len(failing) > 1 and upstream in failing:
+        site.recovered_at = now  # It was failing here along with others, so the site was down.
+    # Several sessions can have broken upstreams at once, but in an outage their candidates fail too.
+    if site.recovered_at == now or (len(failing) > 2 and now < site.candidate_failed_at + 10):
+        site.outage_ended_at = now
 
 
 def _is_witnessed(job: Job, attempt: Attempt, failure: Failure) -> bool:

@@ -133,10 +133,9 @@ class Quality:
 
     def _usual(self, job: Job, attempt: Attempt, now: float) -> None:
         upstream, site = attempt.upstream, job.site
-        for baseline in (
-            (site.baseline, self._new_sites) if site.baseline.results < NEW_SITE else (site.baseline,)
-        ):
-            baseline.usual_upstream, baseline.usual_at = upstream.id, now
+        site.baseline.usual_upstream, site.baseline.usual_at = upstream.id, now
+        if site.baseline.results < NEW_SITE:
+            self._new_sites.usual_upstream, self._new_sites.usual_at = upstream.id, now
         if upstream.trust.by_site:
             _forgive(upstream.trust, site.name)
         if upstream.health.reason in JUDGED_BY_RESULT and not upstream.trust.failed_question:

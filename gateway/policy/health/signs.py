@@ -14,30 +14,34 @@ SMALL = 64 * 1024  # This stands for a site's usual size until that is known.
 
 
 def of_page(page: Page, attempt: Attempt, job: Job) -> Signs:
-    site, upstream, status, size = job.site, attempt.upstream, page.status, page.size
-    usual_size = site.baseline.size.value
-    is_usual_size = usual_size / 2 < size < usual_size * 2
+    site, error = job.site, attempt.failure
+    # No upstream can forge a page that came through our own TLS.
+    faults, oddities = NO_SIGNS if job.server_name else _of_content(page, attempt, site)
+    if page.status >= 400 and page.status not in MISSING and not (error and error.blame is Blame.BLOCK):
+        faults += (f"answered {page.status}",)
+    elif page.status >= 300 and page.status != 304:
+        oddities += (f"answered {page.status}",)
+    if page.waited and page.waited > site.slow_after and page.size < 2 * (site.baseline.size.value or SMALL):
+        faults += (SLOW,)
+    return Signs(faults, oddities) if faults or oddities else NO_SIGNS
+
+
+def _of_content(page: Page, attempt: Attempt, site: Site) -> tuple[tuple[str, ...], tuple[str, ...]]:
     faults: tuple[str, ...] = ()
-    oddities = _of_speed(attempt, site)
-    is_block = attempt.failure is not None and attempt.failure.blame is Blame.BLOCK
-    if status >= 400 and status not in MISSING and not is_block:
-        faults += (f"answered {status}",)
-    elif status >= 300 and status != 304:
-        oddities += (f"answered {status}",)
-    elif status == 200 and usual_size and not is_usual_size:
+    oddities, trust, size = _of_speed(attempt, site), attempt.upstream.trust, page.size
+    own, latest, usual_size = trust.last_page, site.baseline.last_page, site.baseline.size.value
+    is_usual_size = usual_size / 2 < size < usual_size * 2
+    if not is_usual_size and usual_size and page.status == 200:
         oddities += ("gave a page of an unusual size",)
-    own, latest = upstream.trust.last_page, site.baseline.last_page
-    if own and own.digest == page.digest and own.size == size > 0 and status < 300 and not job.server_name:
+    if own and own.digest == page.digest and own.size == size > 0 and page.status < 300:
         # A page that shows the exit's address is the same on many sites too, but has the usual size.
-        if site.name != upstream.trust.last_site and not is_usual_size:
+        if not is_usual_size and site.name != trust.last_site:
             faults += ("gave the same page for another site",)
         elif page.url != own.url and (latest is own or not latest or latest.digest != page.digest):
             oddities += ("gave the same page for another URL",)
-    if status == 200 and latest and latest.url == page.url and latest.digest != page.digest:
+    if latest and latest.url == page.url and latest.digest != page.digest and page.status == 200:
         oddities += ("gave another page than the last for the same URL",)
-    if page.waited > site.slow_after and size < 2 * (usual_size or SMALL):
-        faults += (SLOW,)
-    return Signs(faults, oddities) if faults or oddities else NO_SIGNS
+    return faults, oddities
 
 
 def of_transfer(transfer: Transfer, attempt: Attempt, site: Site, now: float) -> Signs:

@@ -55,6 +55,10 @@ class Failover:
     unanswered: tuple[Attempt, Caller | None, str] | None = None  # the latest attempt, its client and site
     candidate: Pin | None = None  # where the session will move, if that reaches the site
 
+    @property
+    def is_clear(self) -> bool:
+        return not (self.failure or self.running or self.unanswered)
+
 
 @dataclass(slots=True, eq=False)
 class Session:
