@@ -21,8 +21,9 @@ from gateway.policy.model.pace import Slowdown
 
 ENOUGH = 3  # After this many refusals in a row, the URL itself is suspected.
 ENOUGH_IF_ONCE_SERVED = 15
-SHORT_PAUSE = 5.0
+SHORT_PAUSE = 5.0  # A `Retry-After` up to this long may stop the whole site.
 MAX_URLS, MAX_REFUSALS = 20_000, 64
+JUST_SERVED = 1.0  # A site that served a page within this long is not refusing every URL.
 FIRST_BACKOFF = 0.25  # A job waits this long after its second 429, and twice as long after each further one.
 
 
@@ -76,7 +77,7 @@ class Refusals:
             return False
         if session and self._sessions.is_first_challenge(job, session, attempt, block, now):
             return False
-        if not url.refusals and now > site.pace.served_at + QUOTA_WAIT:
+        if now > site.pace.served_at + QUOTA_WAIT:
             self._in_doubt.pop(site, None)  # The site is refusing every URL.
         url.note(attempt)
         is_banned = self._pace(job, attempt, block, url, now)
@@ -98,7 +99,7 @@ class Refusals:
         self._pacing.served(job.site, attempt, now)
         if job.session and job.session.challenge:
             self._sessions.passed_challenge(job, job.session)
-        if self._urls and (url := self._urls.get(job.url)) and url.refusals:
+        if self._urls and (url := self._urls.get(job.url)):
             if url.put_off:
                 self._pacing.refused(job.site, url.put_off, now)
             self._forget(job.url)
@@ -116,24 +117,24 @@ class Refusals:
             if exit:
                 self._pacing.excuse(site, exit, exit.slowdown)
             return True
-        if _may_be_another_bad_url(url, now):
-            url.put_off = url.put_off or (attempt if exit else None)
-        else:
-            if exit and not url.is_suspect:
-                url.refusals[-1].slowdown = self._pacing.refused(site, attempt, now)
-            if not attempt.upstream.spec.rotating:
-                _back_off(job, block, now)
+        is_put_off = _may_be_another_bad_url(url, now)
         if exit:
             job.allow_again(attempt.upstream)
-        return exit is None
+            if is_put_off:
+                url.put_off = attempt
+            elif not url.is_suspect:
+                url.refusals[-1].slowdown = self._pacing.refused(site, attempt, now)
+        if not (is_put_off or attempt.upstream.spec.rotating):
+            _back_off(job, block, now)
+        return exit is None  # An exit that is used only once cannot be asked more slowly.
 
     def _spare_last_exit(self, job: Job, attempt: Attempt, block: Failure, url: _Url, now: float) -> bool:
         """In a small pool, one URL's `Retry-After` would stop the whole site. It holds for that URL alone."""
-        is_new = not url.was_served and len(url.refusals) > 1 and url.exit_serves_others
         wait = block.retry_after or 0
-        if not (
-            wait > SHORT_PAUSE and is_new and attempt.paced and self._search.is_last(job, attempt.upstream)
-        ):
+        if wait <= SHORT_PAUSE or not attempt.paced:
+            return False
+        may_be_at_fault = not url.was_served and len(url.refusals) > 1 and url.exit_serves_others
+        if not (may_be_at_fault and self._search.is_last(job, attempt.upstream)):
             return False
         url.held_until = now + wait
         job.back_off(url.held_until)
@@ -176,8 +177,8 @@ class Refusals:
 def _may_be_another_bad_url(url: _Url, now: float) -> bool:
     """On a site with several, a new URL's 429 counts only once a retry has been served."""
     site = url.site
-    has_several = site.pace.bad_urls > 1 and now < site.pace.served_at + 1
-    return has_several and site.rule.retry_blocked and not url.was_served
+    has_several, serves_others = site.pace.bad_urls > 1, now < site.pace.served_at + JUST_SERVED
+    return has_several and serves_others and site.rule.retry_blocked and not url.was_served
 
 
 def _back_off(job: Job, block: Failure, now: float) -> None:

@@ -92,6 +92,9 @@ class Bench:
         """As if the site's 429s had taught this gap."""
         self.engine.pacing.restore(self.engine.sites.of(host), gap, self.now)
 
+    def pace_of(self, host="site.test"):
+        return self.engine.sites.of(host).pace
+
     def block(self, upstream, host="site.test", retry_after=None):
         self.engine.reports.by_upstream(upstream.id, host, retry_after)
 

@@ -192,3 +192,20 @@ def test_a_cookie_that_is_set_in_the_redirects_after_a_password_is_a_login(bench
     visit(bench, sets=["track=1"], path=path, visitor=visitor)
     assert ({visit(bench, "sid=1").upstream for _ in range(4)} == {exit}) == is_login
     assert login_of(bench, "track=1") is None
+
+
+@pytest.mark.parametrize(
+    ("method", "form", "to"),
+    [("POST", b"q=1", ["/back"]), ("POST", b"password=b", []), ("GET", b"password=b", ["/back"])],
+)
+def test_with_no_cookie_only_a_password_that_is_posted_and_redirected_starts_a_login(bench, method, form, to):
+    log_in(bench, "sid=other")
+    assert visit(bench, form=form, to=to, method=method).job.login is None
+
+
+@pytest.mark.parametrize(("method", "is_login"), [("POST", True), ("GET", False)])
+def test_a_logins_redirects_add_cookies_to_it_only_after_a_post(bench, method, is_login):
+    visitor, login = Visitor(Login("connection,a")), log_in(bench, "sid=1").job.login
+    visit(bench, "sid=1", form=b"password=b", to=["/back"], visitor=visitor, method=method)
+    visit(bench, "sid=1", ["more=1"], path="/back", visitor=visitor)
+    assert login_of(bench, "more=1") == (login if is_login else None)

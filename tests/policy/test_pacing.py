@@ -61,7 +61,7 @@ def test_an_exit_that_is_banned_in_mid_run_is_blocked_and_slows_no_other():
     shop.run(10)
     [bench] = shop.benches
     assert [bool(bench.block_on(upstream).until) for upstream in bench.upstreams] == [True] + [False] * 4
-    assert (pace_of(bench).gap, shop.failed) == (0, 0)
+    assert (bench.pace_of().gap, shop.failed) == (0, 0)
     assert shop.refused < 10
 
 
@@ -82,17 +82,13 @@ def test_a_url_that_was_once_served_and_is_now_always_refused_stops_slowing_the_
     assert shop.pages - pages > 130
 
 
-def pace_of(bench):
-    return bench.engine.sites.of("site.test").pace
-
-
 def ask(bench, upstream=None, status=None, url=1, retry_after=None, **request):
     return bench.start(upstream, url=url, **request).succeed(status, retry_after=retry_after)
 
 
 def paced(upstreams, gap=1.0, **rules):
     bench = Bench(upstreams, **rules)
-    bench.engine.pacing.restore(bench.engine.sites.of("site.test"), gap, bench.now)
+    bench.pace(gap)
     return bench
 
 
@@ -100,11 +96,11 @@ def test_a_429_on_an_exits_first_request_is_a_ban_and_a_later_one_means_slower()
     bench = Bench(specs(2))
     first, second = bench.upstreams
     ask(bench, first, 429)
-    assert (bool(bench.block_on(first).until), pace_of(bench).gap) == (True, 0)
+    assert (bool(bench.block_on(first).until), bench.pace_of().gap) == (True, 0)
     ask(bench, second, url=2)
     ask(bench, second, 429, url=3)
     assert bench.block_on(second).until is None
-    assert bench.take(PaceChanged) == [PaceChanged("site.test", pace_of(bench).gap)]
+    assert bench.take(PaceChanged) == [PaceChanged("site.test", bench.pace_of().gap)]
 
 
 def test_retry_after_holds_its_exit_and_requests_wait_for_it():
@@ -123,7 +119,7 @@ def test_a_site_that_refuses_everything_for_over_a_minute_is_not_waited_for():
         bench.wait(10)
         ask(bench, upstream, 429, url)
     assert bench.block_on(upstream).until
-    assert pace_of(bench).gap < 100
+    assert bench.pace_of().gap < 100
 
 
 def test_the_pace_holds_for_each_session_of_an_endpoint_and_never_for_the_endpoint():
@@ -154,9 +150,9 @@ def test_a_pace_wears_off_with_time_and_idle_exits_are_forgotten():
     bench = paced(specs(2), gap=0.1)
     ask(bench)
     bench.wait(1800)
-    assert pace_of(bench).exits <= 1
+    assert bench.pace_of().exits == 0
     ask(bench)
-    assert pace_of(bench).gap == pytest.approx(0.05, rel=0.01)
+    assert bench.pace_of().gap == pytest.approx(0.05, rel=0.01)
     bench.wait(4 * 3600)
     ask(bench)
     assert bench.take(PaceChanged) == [PaceChanged("site.test", 0)]
@@ -170,14 +166,14 @@ def test_a_site_that_refuses_before_its_first_page_is_still_probed():
     served.drop()
     bench.wait(1)
     ask(bench, bench.upstreams[1], url=3)
-    assert pace_of(bench).probe_scale == 1
+    assert bench.pace_of().probe_scale == 1
 
 
 def test_a_429_in_block_statuses_is_always_a_ban():
     bench = Bench(specs(2), other_sites=SiteRule(block_statuses=frozenset([429])))
     upstream = ask(bench).upstream
     ask(bench, upstream, 429, url=2)
-    assert (bool(bench.block_on(upstream).until), pace_of(bench).gap) == (True, 0)
+    assert (bool(bench.block_on(upstream).until), bench.pace_of().gap) == (True, 0)
 
 
 @pytest.mark.parametrize(("retry_after", "waits"), [(40, True), (90, False)])

@@ -64,7 +64,7 @@ class Logins:
         received = answer(b"set-cookie")
         may_log_in = job.method == "POST" or visitor.redirected
         renewable = {cookie.partition("=")[0] for cookie in self._known(job, sent)}
-        has_password = job.method == "POST" and _PASSWORD.search(form)
+        has_password = _PASSWORD.search(form)
         # Digits of its own keep its connections apart from other clients'.
         pin = Pin(job.carrier.upstream.id, job.carrier.exit or self._env.new_exit())
         for line in [*sent.split(";"), *received] if has_password else received:
@@ -76,7 +76,7 @@ class Logins:
             elif job.login is None:
                 self._by_cookie.pop(key, None)  # A value that the site gives to anyone is no login.
         visitor.location = "".join(answer(b"location")).partition("#")[0].strip() if may_log_in else ""
-        if visitor.location and has_password:
+        if visitor.location and has_password:  # The cookie may come only at the end of the redirects.
             job.login = job.login or _login(token_bytes(6), pin)
         visitor.redirected = job.login if visitor.location else None
         while len(self._by_cookie) > MAX_COOKIES:

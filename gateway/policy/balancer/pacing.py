@@ -19,6 +19,7 @@ MAX_EXITS, EXIT_MEMORY = 100_000, 300.0
 IDLE = 5.0  # After this long without a request, an exit's earlier ones say nothing of the limit.
 AVERAGED = 128  # An exit's rate is taken over at most this many pages.
 MEASURED = 6  # and means little until it has had this many
+HELD = 1.25  # A request that comes within this many gaps of the last is taken to have waited for its turn.
 FIRST_STEP, SMALL_STEP, LARGE_STEP = 1.3, 1.05, 1.4
 TAKE_BACK = 0.15  # A large step may have gone too far, so this share of it is taken back each second.
 PROBE, MAX_PROBE = 0.008, 0.3  # After t seconds with no 429, the gap shrinks by PROBE x t² a second.
@@ -26,6 +27,7 @@ PAGE_TIME = 0.02  # A page counts for at most this much of those seconds, so ref
 ROUND_TIME = 0.4  # And a page from each exit for at most this much, since a limit takes a few to show.
 HALF_LIFE = 1800.0  # of the gap, whatever the traffic
 SHORTEST_GAP, SHORTEST_REST, LONGEST_PAUSE = 0.001, 0.1, 1.0
+MAX_RESTS = 10  # An exit's rest doubles with each refusal in a row, up to this many.
 QUOTA_WAIT = 3.0  # A site that has refused everything for longer counts requests in windows.
 LONGEST_WAIT = 70.0  # A site that refuses everything for longer than a minute's quota would is not pacing.
 SPREAD = 0.8  # Exits take their turns evenly over this share of the gap, so that few are refused at once.
@@ -35,9 +37,7 @@ class Pacing:
     def __init__(self, env: Environment) -> None:
         self._env = env
         self._exits: OrderedDict[Hashable, ExitPace] = OrderedDict()  # the least recently used first
-        self.held: dict[
-            tuple[str, Upstream, str], float
-        ] = {}  # until when, by site, upstream and exit digits
+        self.held: dict[tuple[str, Upstream, str], float] = {}  # until when, by site, upstream and digits
 
     def hold(self, site: Site, attempt: Attempt, seconds: float, now: float) -> None:
         """A session or a lease ignores blocks, so the `Retry-After` that it was given is kept here."""
@@ -52,23 +52,24 @@ class Pacing:
             return 0.0
         free_at = exit.sent_at + pace.gap
         if exit.refusals:
-            free_at = max(free_at, exit.refused_at + max(pace.gap, SHORTEST_REST) * 2 ** (exit.refusals - 1))
+            rest = max(pace.gap, SHORTEST_REST) * 2 ** (exit.refusals - 1)
+            free_at = max(free_at, exit.refused_at + rest)
         return free_at if upstream.changes_exit else max(free_at, pace.next_at)
 
     def began(self, job: Job, attempt: Attempt, now: float) -> None:
         if (key := _key(job, attempt.upstream)) is None:
             return
         pace, exit = job.site.pace, self._exits.get(key)
-        if exit is None or exit.pace is not pace:
+        if exit is None or exit.pace is not pace:  # A site that was forgotten comes back with a new pace.
             exit = self._exits[key] = ExitPace(pace, now)
             pace.exits += 1
         self._exits.move_to_end(key)
         idle = now - exit.sent_at
-        if idle > IDLE + 2 * pace.gap and not (exit.refusals or pace.pause):
+        if idle > IDLE + 2 * pace.gap and not pace.pause:  # A wait for a quota is part of the exit's rate.
             exit.since, exit.served = now, 0
         exit.sent_at, exit.sent, attempt.paced = now, exit.sent + 1, exit
         if pace.gap:
-            exit.was_held = job.queued or idle < 1.25 * pace.gap
+            exit.was_held = job.queued or idle < HELD * pace.gap
             spacing = SPREAD * pace.gap / pace.exits
             late = 2 * spacing + 0.005  # Turns that timers have made this late are made up for.
             pace.next_at = max(pace.next_at, now - late) + max(spacing, pace.pause)
@@ -79,32 +80,26 @@ class Pacing:
     def served(self, site: Site, attempt: Attempt, now: float) -> None:
         pace, exit = site.pace, attempt.paced
         if exit and pace.gap:
-            self._speed_up(site, exit, attempt, now)
+            if pace.pause and attempt.began > pace.refused_at:
+                _resume(pace, exit, attempt, now)
+            self._speed_up(site, exit, now)
         pace.pages, pace.served_at = pace.pages + 1, now
         if exit is None:
             return
         if exit.refusals and attempt.began > exit.refused_at:
-            exit.refusals, exit.slowdown, exit.since, exit.served = 0, None, attempt.began, -1
+            exit.refusals, exit.slowdown = 0, None
+            exit.since, exit.served = attempt.began, -1  # Its rate is measured anew, from after this page.
         exit.served, exit.has_served = exit.served + 1, True
         if exit.served > AVERAGED:
             exit.since, exit.served = (exit.since + now) / 2, exit.served // 2
 
-    def _speed_up(self, site: Site, exit: ExitPace, attempt: Attempt, now: float) -> None:
+    def _speed_up(self, site: Site, exit: ExitPace, now: float) -> None:
         pace = site.pace
-        if pace.pause and attempt.began > pace.refused_at:
-            if exit.has_served and (wait := pace.refused_at - pace.served_at) > QUOTA_WAIT:
-                # A quota has been used up and renewed, which shows its size and how late a 429 comes.
-                pace.gap, pace.probe_scale = (
-                    SMALL_STEP * _allowed(exit, attempt),
-                    max(pace.probe_scale, 2 * wait),
-                )
-            pace.pause = pace.pause / 2 if pace.pause * pace.exits > pace.gap else 0.0
-            pace.next_at = min(pace.next_at, now + pace.pause)
         # Only a page that waited for its turn shows that the gap is long enough.
         round_time = min(pace.gap / pace.probe_scale, ROUND_TIME) if exit.was_held else 0.0
-        seconds = min(PAGE_TIME, round_time / pace.exits)
+        seconds = min(PAGE_TIME, round_time / max(1, pace.exits))
         pace.unrefused_for += seconds
-        aged = 0.5 ** ((now - max(pace.served_at, pace.slowed_at)) / HALF_LIFE)
+        aged = _left_after(now - max(pace.served_at, pace.slowed_at))
         rate = PROBE * pace.unrefused_for**2 + TAKE_BACK * max(0, pace.step - SMALL_STEP)
         pace.gap *= aged * (1 - seconds * min(MAX_PROBE, rate))
         if pace.gap < SHORTEST_GAP:
@@ -131,7 +126,7 @@ class Pacing:
         if is_first:
             exit.refusals, exit.pages_before = 1, pace.pages
         elif others_were_served:
-            exit.refusals = min(exit.refusals + 1, 10)
+            exit.refusals = min(exit.refusals + 1, MAX_RESTS)
         if attempt.began < pace.refused_at or others_were_served:
             return None
         slowdown = self._slow_down(pace, exit, attempt, now)
@@ -153,8 +148,11 @@ class Pacing:
         else:  # The last step was not enough, and the share that was refused shows by how much.
             excess = 1 + pace.refusals / max(1, pace.pages - pace.pages_before)
             pace.gap = old * min(max(excess, SMALL_STEP), LARGE_STEP)
-            if is_measured:  # An exit that used up a quota earlier says nothing against the present gap.
-                pace.gap = max(old, min(pace.gap, 2 * allowed), min(allowed, LARGE_STEP * old))
+            if is_measured:
+                # An exit that was much quicker used up a quota earlier, which says nothing against this gap.
+                at_most = 2 * allowed
+                at_least = max(old, min(allowed, LARGE_STEP * old))
+                pace.gap = max(at_least, min(pace.gap, at_most))
         pace.slowed_at, pace.unrefused_for, pace.slowdowns = now, 0.0, pace.slowdowns + 1
         pace.refusals, pace.pages_before, pace.step = 0, pace.pages, pace.gap / old
         return Slowdown(pace.step)
@@ -162,7 +160,7 @@ class Pacing:
     def excuse(self, site: Site, exit: ExitPace, slowdown: Slowdown | None) -> None:
         """The exit's refusals were not about the pace, so the slowdown that they caused is undone."""
         pace, exit.refusals = site.pace, 0
-        if slowdown and slowdown.factor and pace.gap:
+        if slowdown and slowdown.factor:
             pace.gap, pace.slowdowns, slowdown.factor = pace.gap / slowdown.factor, pace.slowdowns - 1, 0.0
             if pace.slowdowns <= 0:
                 self._forget(site)
@@ -170,7 +168,7 @@ class Pacing:
     def restore(self, site: Site, gap: float, at: float) -> None:
         """Take in a pace from the store."""
         pace, now = site.pace, self._env.clock()
-        if (gap := gap * 0.5 ** ((now - at) / HALF_LIFE)) >= SHORTEST_GAP:
+        if (gap := gap * _left_after(now - at)) >= SHORTEST_GAP:
             pace.gap, pace.slowed_at, pace.slowdowns = gap, now, pace.slowdowns + 1
 
     def expire(self, now: float) -> None:
@@ -179,12 +177,27 @@ class Pacing:
             if len(self._exits) <= MAX_EXITS and now < oldest.sent_at + EXIT_MEMORY + oldest.pace.gap:
                 break
             self._exits.popitem(last=False)
-            oldest.pace.exits = max(1, oldest.pace.exits - 1)
+            oldest.pace.exits -= 1
 
     def _forget(self, site: Site) -> None:
         pace = site.pace
         pace.gap, pace.pause, pace.unrefused_for, pace.probe_scale, pace.slowdowns = 0.0, 0.0, 0.0, 1.0, 0
         self._env.emit(PaceChanged(site.name, 0.0))
+
+
+def _resume(pace: Pace, exit: ExitPace, attempt: Attempt, now: float) -> None:
+    """A site that is pausing serves again. The pause halves, and ends once the gap alone is slower."""
+    if exit.has_served and (wait := pace.refused_at - pace.served_at) > QUOTA_WAIT:
+        # A quota has been used up and renewed, which shows its size and how late a 429 comes.
+        pace.gap = SMALL_STEP * _allowed(exit, attempt)
+        pace.probe_scale = max(pace.probe_scale, 2 * wait)
+    pace.pause = pace.pause / 2 if pace.pause * pace.exits > pace.gap else 0.0
+    pace.next_at = min(pace.next_at, now + pace.pause)
+
+
+def _left_after(seconds: float) -> float:
+    """The share of a gap that has not worn off."""
+    return float(0.5 ** (seconds / HALF_LIFE))
 
 
 def _allowed(exit: ExitPace, attempt: Attempt) -> float:
