@@ -31,6 +31,7 @@ from gateway.signs import EVERY_SITE
 DEFAULT_LISTEN = Address("127.0.0.1", 8899)
 
 _RULES, _POOL, _SITE = Rules(), PoolRule(), SiteRule()
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _OrEmpty = BeforeValidator(lambda value: {} if value is None else value)
 
 
@@ -97,7 +98,7 @@ class SiteSection(Section):
     block_body: BlockTexts = _SITE.block_body
     retry_blocked: bool = _SITE.retry_blocked
     intercept: bool = _SITE.intercept
-    rotate: Rotate = _SITE.rotate
+    rotate: Annotated[Rotate, _AnyCase] = _SITE.rotate
 
     def over(self, inherited: SiteRule) -> SiteRule:
         """The keys that are written here take the place of the inherited ones."""
@@ -117,8 +118,8 @@ class CaSection(Section):
 
 
 class Log(Section):
-    format: Literal["text", "json"] = "text"
-    level: Literal["debug", "info", "warning"] = "info"
+    format: Annotated[Literal["text", "json"], _AnyCase] = "text"
+    level: Annotated[Literal["debug", "info", "warning"], _AnyCase] = "info"
     access: bool = False
 
 
@@ -158,7 +159,7 @@ class SettingsFile(Section):
     state: str | None = Field(default=None, repr=False)
     drain: Duration = 8.0  # With the last write, this ends before `docker stop` kills at 10 s.
     log: Log = Log()
-    strategy: Strategy = _RULES.strategy
+    strategy: Annotated[Strategy, _AnyCase] = _RULES.strategy
     standby: bool = _RULES.standby
     intercept: bool = _SITE.intercept
     target_ca: FileName | None = None

@@ -91,6 +91,10 @@ def _file_name(name: str) -> str:
     return name
 
 
+def _as_words(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -110,7 +114,7 @@ Interval = Annotated[float, BeforeValidator(_seconds)]  # Unlike a Duration, it 
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]
 Count = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Statuses = Annotated[frozenset[Annotated[int, Field(ge=200, le=599)]], BeforeValidator(_as_list)]
+Statuses = Annotated[frozenset[Annotated[int, Field(ge=200, le=599)]], BeforeValidator(_as_words)]
 BlockTexts = Annotated[tuple[str, ...], BeforeValidator(_as_list), AfterValidator(_block_texts)]
 FileName = Annotated[str, Field(min_length=1), AfterValidator(_file_name)]
 PoolName = Annotated[str, AfterValidator(_pool_name)]

@@ -4,7 +4,7 @@ upstream   one of the user's proxies
 target     the host and port that a client wants
 site       the target's host name, or the `sites:` entry that covers it
 account    the username and password that some upstreams share
-job        one plain request or one tunnel, from the first pick to the last byte
+job        one request, plain or decrypted, or one tunnel, from the first pick to the last byte
 attempt    one try at a job through one upstream
 witness    another upstream's attempt that reached the same site, which shows that the site works
 cooldown   a wait before an upstream, an account or a block is tried again
@@ -15,4 +15,7 @@ standing   the group that an upstream is in for picking, such as ready, new or c
 strike     one of several failures in a row
 carrier    the attempt whose answer the client was given
 pin        the upstream that a session keeps. The session is settled once a site has answered through it
+exit       the address that a site sees. `attempt.exit` holds the digits that choose one at a vendor
+pace       the gap that each exit leaves between its requests to a site, as learned from 429s
+login      a session that no client has named, recognised by a cookie or by `Authorization`
 """

@@ -236,3 +236,15 @@ def test_the_examples_load(name: str) -> None:
 def test_every_key_is_documented() -> None:
     documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/configuration.md").read_text(encoding="utf-8")))
     assert {key for model in (SettingsFile, *SECTIONS.values()) for key in model.model_fields} <= documented
+
+
+def test_choices_take_any_letter_case_and_statuses_need_no_brackets(load: Load) -> None:
+    site = "sites:\n  a.example:\n    rotate: Connection\n    pace_statuses: 429, 503"
+    settings = load(f"strategy: Round_Robin\nlog: {{level: DEBUG, format: JSON}}\n{site}")
+    rule = settings.rules.sites["a.example"]
+    assert (settings.rules.strategy, settings.log.level, settings.log.format) == (
+        "round_robin",
+        "debug",
+        "json",
+    )
+    assert (rule.rotate, rule.pace_statuses) == ("connection", {429, 503})
