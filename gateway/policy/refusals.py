@@ -77,7 +77,7 @@ class Refusals:
             return False
         if session and self._sessions.is_first_challenge(job, session, attempt, block, now):
             return False
-        if now > site.pace.served_at + QUOTA_WAIT:
+        if not url.refusals and now > site.pace.served_at + QUOTA_WAIT:
             self._in_doubt.pop(site, None)  # The site is refusing every URL.
         url.note(attempt)
         is_banned = self._pace(job, attempt, block, url, now)

@@ -134,6 +134,26 @@ def test_no_url_is_at_fault_while_the_site_refuses_them_all(silence, left):
     assert blocked(bench) == left
 
 
+def test_bad_urls_that_are_asked_for_in_turn_are_judged_together():
+    bench = pool(7)
+    refuse(bench, bench.upstreams[:3])
+    refuse(bench, bench.upstreams[3:6], OTHER)
+    bench.wait(4)
+    refuse(bench, bench.upstreams[:1])
+    page(bench)
+    assert blocked(bench) == []
+
+
+def test_a_request_is_not_held_for_a_pause_that_outlasts_its_deadline():
+    bench = pool(2, retry=True)
+    refuse(bench, bench.upstreams[:1], OTHER, 429, retry_after=40)
+    request = bench.start(bench.upstreams[1], url=BAD)
+    assert is_retried(request, 429, retry_after=40)
+    began = bench.now
+    request.refusal()
+    assert bench.now == began
+
+
 def test_a_suspected_url_that_is_served_is_cleared_and_another_is_still_judged():
     bench = pool(7)
     refuse(bench, bench.upstreams[:3])

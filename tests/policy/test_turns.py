@@ -142,6 +142,15 @@ def test_an_exit_that_is_refused_twice_and_never_served_is_banned_and_slows_no_o
     assert (is_blocked(bench), bench.pace_of().gap) == (True, 0)
 
 
+def test_an_exit_that_used_up_its_quota_is_not_banned_while_others_use_theirs():
+    bench = warm()
+    crawl(bench, 20, 0.1)
+    ask(bench, status=429)
+    crawl(bench, 20, 1, exit=1)
+    ask(bench, status=429)
+    assert not is_blocked(bench)
+
+
 @pytest.mark.parametrize("exit", [0, 1])
 def test_a_quota_that_is_renewed_is_spread_over_the_time_that_it_lasted(exit):
     bench = Bench(specs(2))

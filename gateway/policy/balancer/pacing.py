@@ -65,7 +65,8 @@ class Pacing:
             pace.exits += 1
         self._exits.move_to_end(key)
         idle = now - exit.sent_at
-        if idle > IDLE + 2 * pace.gap and not pace.pause:  # A wait for a quota is part of the exit's rate.
+        # A wait for a quota is part of the exit's rate.
+        if idle > IDLE + 2 * pace.gap and not (exit.refusals or pace.pause):
             exit.since, exit.served = now, 0
         exit.sent_at, exit.sent, attempt.paced = now, exit.sent + 1, exit
         if pace.gap:
