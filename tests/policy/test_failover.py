@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.policy.model.failures import Kind, Stage
+from tests.policy.bench import Bench, specs
 from tests.policy.test_pinning import fail_twice, pinned, settled
 
 SESSION = {"user": "session-a"}
@@ -188,3 +189,13 @@ def test_a_site_was_down_if_a_candidate_failed_there_too_whichever_upstream_then
     bench.start(failing).fail(Kind.TUNNEL_REFUSED)
     bench.start(working).succeed()
     assert not is_hurried(bench)
+
+
+def test_a_request_that_its_client_gave_up_is_no_strike_if_a_page_came_through_the_pin_meanwhile():
+    bench = Bench(specs(2))
+    bench.serve(user="session-a")
+    arriving = bench.start(user="session-a").answer()
+    left = bench.start(user="session-a")
+    arriving.deliver()
+    left.drop(seconds=10)
+    assert bench.start(user="session-a").job.session.failover.strikes == 0

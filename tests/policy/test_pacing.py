@@ -169,6 +169,13 @@ def test_a_site_that_refuses_before_its_first_page_is_still_probed():
     assert bench.pace_of().probe_scale == 1
 
 
+def test_a_status_in_pace_statuses_means_slower():
+    bench = Bench(specs(2), other_sites=SiteRule(pace_statuses=frozenset([503])))
+    upstream = ask(bench).upstream
+    bench.start(upstream, url=2).refuse(503)
+    assert (bench.block_on(upstream).until, bench.pace_of().gap > 0) == (None, True)
+
+
 def test_a_429_in_block_statuses_is_always_a_ban():
     bench = Bench(specs(2), other_sites=SiteRule(block_statuses=frozenset([429])))
     upstream = ask(bench).upstream

@@ -79,3 +79,8 @@ def test_an_upstream_that_is_late_with_a_broken_tunnel_stays_late_until_that_clo
     bench.engine.results.lagged(request.job, request.attempt, transfer)
     bench.engine.results.transferred(request.job, request.attempt, transfer)
     assert (request.job.outcome, request.upstream.load.late) == (Outcome.BROKEN, 1)
+
+
+@pytest.mark.parametrize(("status", "outcome"), [(404, Outcome.SERVED), (500, Outcome.SITE_ERROR)])
+def test_a_404_is_the_sites_right_answer_and_a_500_is_its_error(status, outcome):
+    assert start(Bench(specs(1))).page(status).job.outcome is outcome

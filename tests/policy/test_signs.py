@@ -4,6 +4,7 @@ import pytest
 
 from gateway.policy.health import signs
 from gateway.policy.model.results import Page, Transfer
+from gateway.policy.pool import sites
 from tests.policy.bench import Bench, specs
 
 
@@ -20,6 +21,8 @@ def after(result):
         (Page(200, 1000, 1), Page(304, 0, 2), (0, 0)),
         (Page(200, 1000, 1), Page(206, 10, 2), (0, 0)),
         (Page(200, 1000, 1), Page(200, 1000, 2, url=2), (0, 0)),
+        (Page(200, 1000, 1), Page(200, 1000, 1, url=2), (0, 1)),
+        (Page(200, 1000, 1), Page(500, 1000, 2), (1, 0)),
         (Page(204, 0, 1), Page(204, 0, 1, url=2), (0, 0)),
         (Page(404, 9, 1), Page(404, 9, 1, url=2), (0, 1)),
         (Page(200, 1000, 1), Page(200, 1000, 1, waited=4), (0, 0)),
@@ -32,6 +35,16 @@ def after(result):
 def test_the_faults_and_oddities_of_a_page(first, page, found):
     request = after(lambda request: request.engine.results.delivered(request.job, request.attempt, first))
     assert tuple(map(len, signs.of_page(page, request.attempt, request.job))) == found
+
+
+def test_the_same_page_again_is_no_fault_on_the_same_site_even_one_that_was_forgotten(monkeypatch):
+    monkeypatch.setattr(sites, "MAX_SITES", 1)
+    bench = Bench(specs(1))
+    bench.start().page(digest=1)
+    bench.job("other.test")
+    request = bench.start().answer()
+    found = signs.of_page(Page(200, 100, 1, url=2), request.attempt, request.job)
+    assert found == ((), ("gave the same page for another URL",))
 
 
 @pytest.mark.parametrize(
