@@ -51,7 +51,8 @@ class _Url:
             self.pages_before = self.site.pace.pages
         self.refusals.append(_Refusal(attempt))
         exit = attempt.paced
-        self.exit_serves_others |= exit is None or (exit.has_served and not exit.refusals)
+        if exit is None or (exit.has_served and not exit.refusals):
+            self.exit_serves_others = True
 
     @property
     def is_suspect(self) -> bool:
@@ -83,8 +84,8 @@ class Refusals:
         is_banned = self._pace(job, attempt, block, url, now)
         is_spared = self._spare_last_exit(job, attempt, block, url, now)
         is_retried = self._may_retry(job, url, now)
-        # A lone endpoint is taken for one address only once new connections have not helped.
-        is_endpoint = attempt.upstream.is_lone and not attempt.paced
+        # An endpoint is taken for one address only once new connections have not helped.
+        is_endpoint = attempt.paced is None
         has_other_exits = is_endpoint and (is_retried or (url.is_suspect and site.pace.pages))
         if (is_banned or block.retry_after is not None) and not (is_spared or has_other_exits):
             self._attribution.blocked(site, attempt.upstream, block, attempt.began)
@@ -105,7 +106,8 @@ class Refusals:
             self._forget(job.url)
             self._urls[job.url] = _Url(job.site, was_served=True)
         for url in self._in_doubt.pop(job.site, ()) if self._in_doubt else ():
-            url.exit_serves_others |= any(each.attempt.upstream is attempt.upstream for each in url.refusals)
+            if any(each.attempt.upstream is attempt.upstream for each in url.refusals):
+                url.exit_serves_others = True
             self._decide(url)
 
     def _pace(self, job: Job, attempt: Attempt, block: Failure, url: _Url, now: float) -> bool:

@@ -1,7 +1,7 @@
 """Whether an answer turned out to be the page. Each job is judged once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.policy.affinity.pinning import Pinning
 from gateway.policy.balancer.limits import Limits
@@ -15,6 +15,7 @@ from gateway.policy.model.events import CloseTunnels
 from gateway.policy.model.failures import Blame, Failure, Kind, Stage
 from gateway.policy.model.job import Job
 from gateway.policy.model.results import Outcome, Page, Transfer
+from gateway.policy.model.session import Session
 from gateway.policy.pool.stats import Stats
 
 
@@ -84,12 +85,22 @@ class Results:
             self._broken(job, attempt, failure)
         elif attempt.late:
             self.limits.set_late(attempt, False)
-        if job.session and failure and not isinstance(result, Page):
-            self.pinning.failed(job, job.session, attempt, failure, now)
-        elif job.session:
-            self.pinning.worked(job.session, attempt)
+        if job.session:
+            self._tell_session(job, job.session, attempt, None if isinstance(result, Page) else failure, now)
         if attempt.probes:
             self.free_probes(job)
+
+    def _tell_session(
+        self, job: Job, session: Session, attempt: Attempt, failure: Failure | None, now: float
+    ) -> None:
+        """A question shows whose an error page is. A priced upstream is asked none, so a candidate must."""
+        is_error = job.outcome in (Outcome.SITE_ERROR, Outcome.BROKEN) and not job.server_name
+        if attempt.failure and is_error and attempt.upstream.meter.priced:
+            failure = replace(attempt.failure, kind=Kind.BAD_RESULTS)
+        if failure:
+            self.pinning.failed(job, session, attempt, failure, now)
+        else:
+            self.pinning.worked(session, attempt)
 
     def _broken(self, job: Job, attempt: Attempt, failure: Failure) -> None:
         if job.outcome is Outcome.BROKEN:

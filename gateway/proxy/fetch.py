@@ -44,6 +44,9 @@ class Fetch:
                 try:
                     return await self._ask(exchange)
                 except Failed as failed:
+                    self._engine.spending.carry(
+                        job, exchange.attempt, exchange.size
+                    )  # It is billed all the same.
                     self._engine.failed(job, exchange.attempt, failed.failure)
                 except BaseException:
                     self._engine.dropped(job, exchange.attempt)

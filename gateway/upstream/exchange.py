@@ -196,7 +196,7 @@ class Exchange:
             failure = refusal(attempt, self.head, to_connect=False) or self._echoed()
         except NETWORK_ERRORS as error:
             link.abort()
-            if not self._was_idle or not isinstance(error, EOFError | ConnectionError):
+            if not (self._was_idle and isinstance(error, EOFError | ConnectionError) and self._has_time()):
                 raise Failed(await self._attributed(diagnose(job, attempt, error))) from None
             if job.repeatable:  # It was closed while idle, which is no fault and costs no attempt.
                 return await self._resend(interim)
@@ -230,8 +230,11 @@ class Exchange:
         raise Failed(failure)
 
     def _can_resend(self) -> bool:
-        """The `connect` timeout runs from the start of the attempt, so a late tunnel would have no time."""
-        return self._may_resend and time.monotonic() < self.attempt.began + self.job.budget.connect / 2
+        return self._may_resend and self._has_time()
+
+    def _has_time(self) -> bool:
+        """The `connect` timeout runs from the start of the attempt, so a late connection would have none."""
+        return time.monotonic() < self.attempt.began + self.job.budget.connect / 2
 
     async def _resend_in_tunnel(self, interim: Callable[[Head], None] | None) -> None:
         """Whatever comes through a tunnel is the target's."""

@@ -278,3 +278,10 @@ def test_only_the_probes_failure_lengthens_a_pause_and_its_reason_is_the_latest(
     bench.prove(bench.upstreams[0])
     probe.fail(Kind.TUNNEL_REFUSED)
     assert not its.paused
+
+
+def test_a_probe_that_we_could_not_make_does_not_lengthen_a_pause():
+    bench, its = paused()
+    bench.wait(2)
+    bench.start().fail(Kind.LOCAL_RESOURCE)
+    assert its.health.state is State.PROBE

@@ -5,6 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.policy.model.failures import Kind, Stage
+
+
+from gateway.policy.model.rules import PoolRule
 from tests.policy.bench import Bench, specs
 from tests.policy.test_pinning import fail_twice, pinned, settled
 
@@ -199,3 +202,34 @@ def test_a_request_that_its_client_gave_up_is_no_strike_if_a_page_came_through_t
     arriving.deliver()
     left.drop(seconds=10)
     assert bench.start(user="session-a").job.session.failover.strikes == 0
+
+
+def test_a_late_failure_through_an_endpoints_former_exit_is_no_strike_on_the_new_one():
+    bench = Bench(specs(1, rotating=True))
+    old = bench.start(user="session-a")
+    bench.engine.sessions.end("a")
+    session = bench.start(user="session-a").succeed().job.session
+    old.fail(Kind.TUNNEL_REFUSED)
+    assert session.failover.strikes == 0
+
+
+@pytest.mark.parametrize(
+    ("price", "name", "status", "others"),
+    [(1, None, 403, 1), (0, None, 403, 0), (1, "a", 403, 0), (1, None, 404, 0)],
+)
+def test_error_pages_through_a_priced_upstream_have_another_tried_once(price, name, status, others):
+    bench = Bench(specs(3), pools={"default": PoolRule(price_per_gb=price)})
+    pinned = bench.serve(user="session-a")
+    used = []
+    for _ in range(12):
+        used.append(bench.start(user="session-a", server_name=name).succeed(status).upstream)
+        bench.wait(0.6)
+    assert [place for place, upstream in enumerate(used) if upstream is not pinned] == [6][:others]
+
+
+def test_a_session_that_was_forgotten_does_not_return_when_its_job_ends():
+    bench = Bench(specs(2))
+    request = bench.start(user="session-a")
+    bench.engine.sessions.forget("a")
+    request.succeed(seconds=2)
+    assert len(bench.engine.sessions) == 0

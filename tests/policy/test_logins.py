@@ -209,3 +209,15 @@ def test_a_logins_redirects_add_cookies_to_it_only_after_a_post(bench, method, i
     visit(bench, "sid=1", form=b"password=b", to=["/back"], visitor=visitor, method=method)
     visit(bench, "sid=1", ["more=1"], path="/back", visitor=visitor)
     assert login_of(bench, "more=1") == (login if is_login else None)
+
+
+def test_a_cookie_that_is_no_sessions_does_not_become_a_login_with_a_password(bench):
+    visit(bench, "consent=yes-to-everything; PHPSESSID=1", form=b"password=b", method="POST")
+    assert login_of(bench, "consent=yes-to-everything") is None
+    assert login_of(bench, "PHPSESSID=1")
+
+
+def test_sites_under_one_countrys_suffix_share_no_login(bench):
+    log_in(bench, "sid=1", host="login.shop.co.uk")
+    assert login_of(bench, "sid=1", host="shop.co.uk")
+    assert login_of(bench, "sid=1", host="other.co.uk") is None

@@ -182,3 +182,11 @@ def test_outside_a_session_a_5xx_for_any_host_is_only_what_proxies_say_of_a_site
     bench, [(upstream, question)] = suspected(lambda request: request.page(502))
     bench.engine.questions.answered(upstream, question, Answer(True, page=question.page), [])
     assert upstream.trust.own_error is None
+
+
+def test_one_that_is_leased_while_its_question_waits_is_not_asked():
+    bench, [(upstream, question)] = suspected()
+    bench.wait(600)
+    bench.engine.questions.suspect(upstream, question, bench.now)
+    bench.lease(upstream)
+    assert bench.engine.questions.due() == []

@@ -218,10 +218,10 @@ def test_a_bad_url_gets_one_attempt_through_an_endpoint_too():
 
 
 @pytest.mark.parametrize(("size", "user"), [(1, "session-a"), (2, "")])
-def test_an_endpoint_is_blocked_at_once_for_a_session_or_beside_another(size, user):
+def test_an_endpoint_is_blocked_at_once_only_for_a_session(size, user):
     bench = pool(size, retry=True, username="al[-{session}]")
     assert is_retried(bench.start(url=BAD, user=user))
-    assert len(blocked(bench)) == 1
+    assert bool(blocked(bench)) == bool(user)
 
 
 def test_a_post_is_not_retried():

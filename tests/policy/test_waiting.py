@@ -173,6 +173,8 @@ def test_a_request_whose_client_has_left_gets_one_more_attempt_only_as_a_witness
     for kind in failures[1:]:
         request.fail(kind).next()
     assert request.fail(failures[0], 2).job.is_wanted(bench.now) == wanted
+    request.job.note_queued()
+    assert not request.job.is_wanted(bench.now)
 
 
 def test_a_session_on_an_endpoint_sits_out_the_wait_that_it_was_asked_for_and_holds_up_nobody():

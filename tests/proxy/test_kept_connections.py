@@ -242,3 +242,20 @@ async def test_past_the_cap_the_oldest_kept_tls_connection_is_closed(world, monk
     for number in range(8):
         await scraper.get(site.url(host=f"{number}.site.test", tls=True))
     await until(lambda: sum(len(upstream.open) for upstream in upstreams) == 3)
+
+
+async def test_a_kept_connection_that_closes_late_is_the_requests_failure_and_cools_nobody(world):
+    async def handler(request):
+        if request.path == "/crash":
+            await asyncio.sleep(0.5)
+            request.transport.close()
+
+    site = await world.site()
+    site.handler = handler
+    gateway = await intercepting(
+        world, await world.upstreams(3, round_trip=0.02), budget={"connect": "400ms"}
+    )
+    scraper = Scraper(world, gateway)
+    await scraper.exits(site.url(tls=True), 9)
+    assert set((await scraper.get(site.url("/crash", tls=True))).failures) == {"bad_reply"}
+    assert await gateway.states() == ["eligible"] * 3

@@ -222,3 +222,12 @@ async def test_another_status_may_mean_slower(world):
     gateway = await intercepting(world, await world.upstreams(2, round_trip=0.005), sites=sites)
     assert len(await Scraper(world, gateway).exits(site.url(tls=True), 60)) == 60
     assert (await gateway.api("/sites")).json["sites"][0]["pace"]
+
+
+async def test_a_body_that_is_given_up_for_a_retry_counts_towards_spending(world):
+    site = await refusing(
+        world, lambda request: len(site.hits) < 3, 403, headers=CHALLENGE, text="x" * 100_000
+    )
+    gateway = await world.gateway(await world.upstreams(3), sites=RETRYING)
+    assert (await gateway.get(site.url())).status == 200
+    assert (await gateway.api("/sites")).json["sites"][0]["bytes"] > 200_000

@@ -106,3 +106,16 @@ async def test_a_lease_is_given_on_an_upstream_known_to_be_alive(world):
         lease = (await gateway.api("/leases", "POST")).json
         assert await gateway.exit_for(site.url(), user=f"lease-{lease['id']}") == alive.exit
         await gateway.api(f"/leases/{lease['id']}", "DELETE")
+
+
+@pytest.mark.parametrize("is_the_sites", [False, True])
+async def test_a_session_leaves_a_priced_upstream_only_if_its_403_is_its_own(world, is_the_sites):
+    site, upstreams = await world.site(), {upstream.exit: upstream for upstream in await world.upstreams(3)}
+    gateway = await world.gateway(upstreams.values(), pools={"default": {"price_per_gb": 1}})
+    old = await gateway.exit_for(site.url(), user="session-a")
+    upstreams[old].mode = Mode.GOOD if is_the_sites else Mode.BARE_403
+    for _ in range(9):
+        await gateway.get(site.url("/status/403" if is_the_sites else "/"), user="session-a")
+        await asyncio.sleep(0.55)
+    assert (await gateway.exit_for(site.url(), user="session-a") == old) == is_the_sites
+    assert sum(address != old for address, path in site.hits if path != "/") <= 1

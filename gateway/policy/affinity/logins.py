@@ -3,7 +3,7 @@
 A login is an `Authorization` header, or a cookie of one of these kinds. Only keyed hashes of them are kept.
 
 - The site set it in answer to a POST, or in the redirects that followed one.
-- A POST that held a password was sent with it, since some sites log in the visitor that they already know.
+- It is a session cookie that a password was sent with, since some sites keep the one they gave before.
 - It renews one of those.
 """
 
@@ -21,6 +21,8 @@ MAX_COOKIES = 200_000
 # Digest, OAuth 1 and AWS sign each request anew, so only this part stays the same.
 _SIGNER = re.compile(r'\b(?:username|oauth_token|Credential)="?[^",/ ]+')
 _PASSWORD = re.compile(rb'(?:passw(?:or)?d|pwd|\bpass)(?:%5D|\])?["=]', re.IGNORECASE)  # in a field's name
+_SESSION_COOKIE = re.compile("[^=]*(?:sess|sid|auth)", re.IGNORECASE)  # Others may be the same for everyone.
+_DOMAIN = re.compile(r"[^.]*(?:\.(?:com?|org|net|gov|edu|ac))?(?:\.[^.]*)?$")  # shop.example, or shop.co.uk
 
 
 class Logins:
@@ -67,7 +69,8 @@ class Logins:
         has_password = _PASSWORD.search(form)
         # Digits of its own keep its connections apart from other clients'.
         pin = Pin(job.carrier.upstream.id, job.carrier.exit or self._env.new_exit())
-        for line in [*sent.split(";"), *received] if has_password else received:
+        own = filter(_SESSION_COOKIE.match, sent.split(";")) if has_password else ()
+        for line in (*own, *received):
             cookie = line.partition(";")[0].strip()
             (name, _, value), key = cookie.partition("="), self._hash(job, cookie)
             if value and (may_log_in or name in renewable):
@@ -88,7 +91,7 @@ class Logins:
 
     def _hash(self, job: Job, value: str) -> bytes:
         """A cookie from `login.shop.example` is also sent to `www.shop.example`."""
-        domain = job.site.name.rsplit(".", 2)[-2:]
+        domain = _DOMAIN.findall(job.site.name)[0]
         return blake2b(ascii((domain, value)).encode(), key=self._key, digest_size=16).digest()
 
 

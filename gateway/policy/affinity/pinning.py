@@ -96,7 +96,7 @@ class Pinning:
             failover.candidate = None
             if not failure.is_upstreams_own:
                 job.site.candidate_failed_at = now
-        elif attempt.upstream.id == session.pin.upstream:
+        elif Pin.of(attempt) == session.pin:
             if attempt.began >= failover.struck_at + RETRY_GAP:
                 failover.strikes, failover.struck_at = failover.strikes + 1, now
             failover.failure, failover.site = failure, job.site.name
@@ -104,7 +104,11 @@ class Pinning:
             can_be_repeated = not attempt.sent or (job.repeatable and job.method != "CONNECT")
             is_final = failure.kind is Kind.BAD_RESULTS or not can_be_repeated
             may_be_slow_page = failure.timed_out and failover.strikes <= 2
-            failover.candidate_goes_first = is_final and not may_be_slow_page
+            # An error page is more likely the site's, so another upstream is tried only once, and late.
+            may_be_the_sites = (
+                failure.kind is Kind.BAD_RESULTS and failure.status and failover.strikes != MANY_STRIKES
+            )
+            failover.candidate_goes_first = is_final and not (may_be_slow_page or may_be_the_sites)
 
     def _judge_unanswered(
         self, job: Job, session: Session, attempt: Attempt, client: Caller | None, site: str, now: float

@@ -16,7 +16,7 @@ from gateway.policy.pool.stats import Stats
 from gateway.policy.pool.upstreams import Pool
 
 
-class Outcome(NamedTuple):
+class Reported(NamedTuple):
     site: str
     upstream: str | None  # the one that was blocked, or None if the report came late
     moved: bool
@@ -31,20 +31,20 @@ class Reports:
     attribution: Attribution
     sessions: Sessions
 
-    def by_session(self, name: str, host: str, retry_after: float | None, current: bool = False) -> Outcome:
+    def by_session(self, name: str, host: str, retry_after: float | None, current: bool = False) -> Reported:
         """`current` means that the blocked request is known to have begun after the last report."""
         site, session, now = self.sites.of(host), self.sessions.find(name), self.env.clock()
         session = self.sessions.by_name.get((session.side_sessions or {}).get(site.name, ""), session)
         upstream = self.pool.upstreams.get(session.pin.upstream or "")
         is_unvisited = session.visited is not None and site.name not in session.visited
         if upstream is None or is_unvisited or (now < session.reports_from and not current):
-            return Outcome(site.name, None, False)
+            return Reported(site.name, None, False)
         return self._block(site, upstream, retry_after, now, session)
 
-    def by_upstream(self, id: str, host: str, retry_after: float | None) -> Outcome:
+    def by_upstream(self, id: str, host: str, retry_after: float | None) -> Reported:
         return self._block(self.sites.of(host), self.pool.find(id), retry_after, self.env.clock(), None)
 
-    def by_request(self, id: str, host: str | None, retry_after: float | None) -> Outcome:
+    def by_request(self, id: str, host: str | None, retry_after: float | None) -> Reported:
         job = self.stats.find(id)
         if job is None or (carrier := job.carrier) is None:
             raise Refused(404, f"request '{printable(id, 60)}' is unknown, or no upstream carried it")
@@ -55,7 +55,7 @@ class Reports:
 
     def _block(
         self, site: Site, upstream: Upstream, retry_after: float | None, began: float, session: Session | None
-    ) -> Outcome:
+    ) -> Reported:
         failure = Failure(Kind.TARGET_BLOCKED, Stage.TUNNEL, REPORTED, retry_after=retry_after)
         self.stats.count(site, failure)
         self.attribution.blocked(site, upstream, failure, began)
@@ -68,4 +68,4 @@ class Reports:
             self.env.emit(on_pair._replace(session=session.name))
         elif session:
             self.sessions.unpin(session, reported=True)
-        return Outcome(site.name, upstream.id, session is not None and not session.strict)
+        return Reported(site.name, upstream.id, session is not None and not session.strict)

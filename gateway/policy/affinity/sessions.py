@@ -66,7 +66,7 @@ class Sessions:
 
     def finish(self, session: Session) -> None:
         session.active -= 1
-        if (now := self._env.clock()) > session.used_at + 1:
+        if (now := self._env.clock()) > session.used_at + 1 and session.name in self.by_name:
             self._use(session.name, now)
 
     def move(self, session: Session, pin: Pin, *, settled: bool = False) -> None:

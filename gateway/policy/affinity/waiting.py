@@ -25,7 +25,7 @@ class Waiting:
         pinned, site = self._pinned(job), job.site
         resource = (
             pinned.vendor
-            if pinned and pinned.vendor.active >= pinned.vendor.cap and not site.rule.is_paced
+            if pinned and pinned.vendor.active >= pinned.vendor.cap and not site.rule.has_limits
             else pinned
         )
         if job.attempts or job.not_before > 0 or (job.session and job.session.failover.strikes):
@@ -36,7 +36,7 @@ class Waiting:
         return resource, (
             job.filter,
             not job.url,
-            site if site.rule.is_paced or site.pace.gap or site.name in self.blocks.by_site else None,
+            site if site.rule.has_limits or site.pace.gap or site.name in self.blocks.by_site else None,
         )
 
     def is_in_the_way(self, waiting: Job, idle: Job, upstream: Upstream) -> bool:

@@ -28,7 +28,7 @@ class Caps:
     def accepted(self, attempt: Attempt) -> None:
         vendor = attempt.upstream.vendor
         vendor.refused_by = ()
-        vendor.most_accepted = max(vendor.most_accepted, attempt.beside)
+        vendor.most_accepted = max(vendor.most_accepted, attempt.vendor_load)
 
     def explain(self, job: Job, attempt: Attempt, failure: Failure, now: float) -> Failure:
         """A failure that shows the cap is returned as one that costs nobody, and that is tried again."""

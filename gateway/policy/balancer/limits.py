@@ -38,7 +38,7 @@ class Limits:
         free_at = self._free_at(upstream.load, limit, now) if limit else now
         if upstream.vendor.active >= upstream.vendor.cap:
             free_at = now + RECHECK
-        if (load := self._on_site.get((job.site.name, upstream.id))) and job.site.rule.is_paced:
+        if (load := self._on_site.get((job.site.name, upstream.id))) and job.site.rule.has_limits:
             free_at = max(free_at, self._free_at(load, job.site.rule.max_connections, now))
         if job.site.pace.gap and job.url:
             free_at = max(free_at, self._pacing.free_at(job, upstream))
@@ -76,7 +76,7 @@ class Limits:
         upstream.load.active += 1
         upstream.vendor.active += 1
         upstream.load.picked, upstream.tried_at = self.attempts, now
-        if site.rule.is_paced:
+        if site.rule.has_limits:
             load = self._on_site.setdefault((site.name, upstream.id), Load())
             load.active, load.next_at = load.active + 1, now + site.rule.min_interval * env.gateways
             attempt.loads += (load,)
@@ -94,7 +94,7 @@ class Limits:
             if account.paused and account.next_up is upstream:
                 _probe(account, attempt)
             self._accounts.began(account, upstream, now)
-            attempt.beside = upstream.vendor.active
+            attempt.vendor_load = upstream.vendor.active
             attempt.credentials = upstream.spec.username or "", upstream.spec.password or ""
         if upstream.placeholders:
             attempt.credentials = upstream.spec.credentials(exit or None, job.filter.country, env.new_exit())

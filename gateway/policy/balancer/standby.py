@@ -24,7 +24,7 @@ class Standby:
     def suits(self, job: Job) -> bool:
         return (
             self.search.env.rules.standby
-            and not (job.session or job.lease or job.site.rule.is_paced or self.search.network.outage)
+            and not (job.session or job.lease or job.site.rule.has_limits or self.search.network.outage)
             and (len(self.pool.upstreams) > 1 or job.server_name is not None)
         )
 

@@ -50,7 +50,8 @@ class Accounts(Breakers[Account]):
             account.timeouts = min(account.timeouts + 1, MAX_TIMEOUTS)
         elif account.logins:
             account.logins.popleft()
-        if account.paused and account.probe is attempt and failure.blame is not Blame.ACCOUNT:
+        is_unclear = failure.blame is not Blame.ACCOUNT and failure.kind is not Kind.LOCAL_RESOURCE
+        if account.paused and account.probe is attempt and is_unclear:
             # The vendor may have counted this login too, so the pause goes on for its old reason.
             kind = Kind[str(account.health.reason).upper()]
             self.trip(account, Failure(kind, failure.stage, account.health.detail or ""), attempt.began)

@@ -44,6 +44,9 @@ class Questions:
     def due(self) -> list[tuple[Upstream, Question]]:
         """One that has failed a question is asked it again when its cooldown ends, in place of a probe."""
         now, due = self._env.clock(), []
+        for upstream in [u for u in self._waiting if not is_free_to_ask(u)]:
+            del self._waiting[upstream]
+            self._clear(upstream)
         for upstream in [u for u in self._failed if u.health.state is not State.COOLING]:
             question = self._failed.pop(upstream)
             if upstream.health.state is State.PROBE and is_free_to_ask(upstream):

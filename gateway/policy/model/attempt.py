@@ -34,7 +34,7 @@ class Attempt:
     role: Role = Role.ORDINARY
     exit: str = ""  # These digits fill `{session}`, and so choose a rotating upstream's exit.
     loads: tuple[Load, ...] = ()  # the limits that it counts against, until its connection is let go
-    beside: int = 0  # the connections that its vendor had when it began, its own among them
+    vendor_load: int = 0  # the connections that its vendor had when it began, its own among them
     credentials: Credentials | None = None
     stage: Stage = Stage.CONNECT
     hedge: bool = False

@@ -146,7 +146,7 @@ class Job:
         Clients often give up before the `response` timeout, so a silent upstream would never be charged.
         """
         needs_witness = self.method != "CONNECT" and len(self.attempts) == 1 and bool(self.pending)
-        return needs_witness or not self.is_abandoned(now)
+        return (needs_witness and not self.queued) or not self.is_abandoned(now)
 
     def back_off(self, until: float) -> None:
         self.not_before = until

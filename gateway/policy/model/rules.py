@@ -54,7 +54,7 @@ class SiteRule:
     rotate: Rotate = "auto"
 
     @property
-    def is_paced(self) -> bool:
+    def has_limits(self) -> bool:
         return bool(self.min_interval or self.max_connections)
 
     def means_slower(self, status: int | None) -> bool:
