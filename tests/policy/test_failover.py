@@ -5,8 +5,6 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.policy.model.failures import Kind, Stage
-
-
 from gateway.policy.model.rules import PoolRule
 from tests.policy.bench import Bench, specs
 from tests.policy.test_pinning import fail_twice, pinned, settled
