@@ -231,3 +231,16 @@ def test_a_session_that_was_forgotten_does_not_return_when_its_job_ends():
     bench.engine.sessions.forget("a")
     request.succeed(seconds=2)
     assert len(bench.engine.sessions) == 0
+
+
+def test_a_tunnel_that_a_priced_upstream_cuts_is_a_strike():
+    bench = Bench(specs(2), pools={"default": PoolRule(price_per_gb=1)})
+    bench.serve(**SESSION)
+    assert bench.start(**SESSION).transfer(received=0, cut=True).job.session.failover.strikes == 1
+
+
+def test_an_upstreams_own_error_status_for_a_post_is_not_taken_for_the_sites():
+    bench = Bench(specs(2))
+    bench.serve(**SESSION)
+    request = bench.start(**SESSION, method="POST").send().fail(Kind.TUNNEL_REFUSED, status=502)
+    assert request.job.session.failover.candidate_goes_first

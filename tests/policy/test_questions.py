@@ -190,3 +190,20 @@ def test_one_that_is_leased_while_its_question_waits_is_not_asked():
     bench.engine.questions.suspect(upstream, question, bench.now)
     bench.lease(upstream)
     assert bench.engine.questions.due() == []
+
+
+def test_one_that_has_just_been_asked_is_not_asked_again():
+    bench, [(upstream, question)] = suspected()
+    bench.wait(5)
+    bench.engine.questions.suspect(upstream, question, bench.now)
+    assert bench.engine.questions.due() == []
+
+
+def test_a_failed_question_is_forgotten_if_it_cannot_be_asked_again():
+    bench, [(upstream, question)] = suspected()
+    bench.wait(600)
+    upstream.trust.failed_question = question
+    bench.engine.questions.suspect(upstream, question, bench.now)
+    bench.lease(upstream)
+    bench.engine.questions.due()
+    assert upstream.trust.failed_question is None
