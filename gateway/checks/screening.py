@@ -16,7 +16,7 @@ from gateway.upstream.protocols import protocol_of
 SCREEN_TIME = 2.0
 PER_TICK = 200  # They are spread over the tick, so that they delay no request.
 LEASE_CANDIDATES = 32
-JUST_NOW = 10.0
+JUST_NOW = 1.0
 
 
 class Screener:

@@ -21,6 +21,7 @@ from gateway.policy.model.pace import Slowdown
 
 ENOUGH = 3  # After this many refusals in a row, the URL itself is suspected.
 ENOUGH_IF_ONCE_SERVED = 15
+MAX_SPARED = 16  # With this many URLs refused and no page between, the site is taken at its word.
 SHORT_PAUSE = 5.0  # A `Retry-After` up to this long may stop the whole site.
 MAX_URLS, MAX_REFUSALS = 20_000, 64
 JUST_SERVED = 1.0  # A site that served a page within this long is not refusing every URL.
@@ -78,15 +79,16 @@ class Refusals:
             return False
         if session and self._sessions.is_first_challenge(job, session, attempt, block, now):
             return False
-        if not url.refusals and now > site.pace.served_at + QUOTA_WAIT:
+        if not (url.refusals or block.retry_after) and now > site.pace.served_at + QUOTA_WAIT:
             self._in_doubt.pop(site, None)  # The site is refusing every URL.
         url.note(attempt)
         is_banned = self._pace(job, attempt, block, url, now)
-        is_spared = self._spare_last_exit(job, attempt, block, url, now)
-        is_retried = self._may_retry(job, url, now)
         # An endpoint is taken for one address only once new connections have not helped.
-        is_endpoint = attempt.paced is None
-        has_other_exits = is_endpoint and (is_retried or (url.is_suspect and site.pace.pages))
+        has_other_exits = not attempt.paced and (
+            self._may_retry(job, url, now) or (url.is_suspect and site.pace.pages)
+        )
+        is_spared = not has_other_exits and self._spare_last_exit(job, attempt, block, url, now)
+        is_retried = self._may_retry(job, url, now)
         if (is_banned or block.retry_after is not None) and not (is_spared or has_other_exits):
             self._attribution.blocked(site, attempt.upstream, block, attempt.began)
         if job.login and session and not session.first_site:
@@ -127,16 +129,17 @@ class Refusals:
             elif not url.is_suspect:
                 url.refusals[-1].slowdown = self._pacing.refused(site, attempt, now)
         if not (is_put_off or attempt.upstream.spec.rotating):
-            _back_off(job, block, now)
+            _back_off(job, block, block.retry_after if exit else None, now)
         return exit is None  # An exit that is used only once cannot be asked more slowly.
 
     def _spare_last_exit(self, job: Job, attempt: Attempt, block: Failure, url: _Url, now: float) -> bool:
-        """In a small pool, one URL's `Retry-After` would stop the whole site. It holds for that URL alone."""
-        wait = block.retry_after or 0
-        if wait <= SHORT_PAUSE or not attempt.paced:
-            return False
-        may_be_at_fault = not url.was_served and len(url.refusals) > 1 and url.exit_serves_others
-        if not (may_be_at_fault and self._search.is_last(job, attempt.upstream)):
+        """A few URLs' `Retry-After` must not stop a whole site, so at its last exit it holds for the URL."""
+        wait, doubted = block.retry_after or 0, len(self._in_doubt.get(job.site, ()))
+        if job.site.rule.retry_blocked:  # Our own retries may be what has blocked the other exits.
+            may_be_at_fault = (len(url.refusals) > 1 or doubted) and doubted < MAX_SPARED
+        else:
+            may_be_at_fault = len(url.refusals) > 1 and url.exit_serves_others and not url.was_served
+        if not (wait > SHORT_PAUSE and may_be_at_fault and self._search.is_last(job, attempt.upstream)):
             return False
         url.held_until = now + wait
         job.back_off(url.held_until)
@@ -183,9 +186,9 @@ def _may_be_another_bad_url(url: _Url, now: float) -> bool:
     return has_several and serves_others and site.rule.retry_blocked and not url.was_served
 
 
-def _back_off(job: Job, block: Failure, now: float) -> None:
+def _back_off(job: Job, block: Failure, retry_after: float | None, now: float) -> None:
     """The job's few attempts must outlast the wait, and one URL's `Retry-After` must not stop every exit."""
     refusals = sum(1 for each in job.attempts if each.failure and each.failure.status == block.status)
     if refusals > 1:
         wait = max(FIRST_BACKOFF, 2 * job.site.pace.pause) * 2 ** (refusals - 2)
-        job.back_off(now + (block.retry_after if block.retry_after and refusals >= ENOUGH else wait))
+        job.back_off(now + (retry_after if retry_after and refusals >= ENOUGH else wait))

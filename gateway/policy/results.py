@@ -18,6 +18,9 @@ from gateway.policy.model.results import Outcome, Page, Transfer
 from gateway.policy.model.session import Session
 from gateway.policy.pool.stats import Stats
 
+# A session may be alone on its site, so this counts against its upstream with no peer to compare with.
+TRICKLED = Failure(Kind.BAD_RESULTS, Stage.BODY, "its answer trickled", timed_out=True)
+
 
 @dataclass(slots=True)
 class Results:
@@ -38,6 +41,8 @@ class Results:
         if not job.outcome:
             failure = self.quality.record(job, attempt, page, signs.of_page(page, attempt, job), now)
             self._count(job, attempt, page, failure, now)
+        elif job.session:  # It trickled, but it has come.
+            self.pinning.worked(job.session, attempt)
 
     def body_lagged(self, job: Job, attempt: Attempt, size: int) -> None:
         """A plain body has reached `late_after` with this many bytes."""
@@ -52,6 +57,8 @@ class Results:
             # If its peers are as slow, what the client gets is not known until the body ends.
             if failure := self.quality.record(job, attempt, page, found, now):
                 self._count(job, attempt, page, failure, now)
+            if job.session:
+                self.pinning.failed(job, job.session, attempt, TRICKLED, now)
 
     def lagged(self, job: Job, attempt: Attempt, transfer: Transfer) -> bool:
         """Whether a tunnel is overdue now. A slow upstream would get many more before it is judged."""
@@ -69,12 +76,17 @@ class Results:
         failure = self.quality.record(job, attempt, transfer, found, now)
         if not failure and transfer and transfer.cut and not transfer.received:
             failure = Failure(Kind.BAD_RESULTS, Stage.TUNNEL, "the tunnel was cut after the TLS handshake")
-        self._count(job, attempt, transfer, failure, now)
+        if job.session and not failure and transfer and transfer.closed and signs.SLOW in found.faults:
+            self.pinning.failed(job, job.session, attempt, TRICKLED, now)  # Its client has given up.
+        else:
+            self._count(job, attempt, transfer, failure, now)
 
     def _count(
         self, job: Job, attempt: Attempt, result: Page | Transfer | None, failure: Failure | None, now: float
     ) -> None:
-        outcome = _outcome(attempt.failure, failure)
+        # Sites fail now and then too, so an error is called the upstream's only once that is distrusted.
+        is_unproven = attempt.failure and not self.quality.is_distrusted(attempt.upstream, job.site)
+        outcome = _outcome(attempt.failure, None if is_unproven else failure)
         may_be_lost = isinstance(result, Page) or (result is not None and not result.received)
         if failure or not (may_be_lost and job.is_abandoned(now)):
             self.stats.answer(job, outcome, failure)
@@ -85,7 +97,7 @@ class Results:
             self._broken(job, attempt, failure)
         elif attempt.late:
             self.limits.set_late(attempt, False)
-        if job.session:
+        if job.session and (attempt.failure or not (failure and isinstance(result, Page))):
             self._tell_session(job, job.session, attempt, None if isinstance(result, Page) else failure, now)
         if attempt.probes:
             self.free_probes(job)

@@ -88,6 +88,8 @@ class Relay:
                 transfer.sent += size
                 if size >= HANDSHAKE_END or not transfer.received:  # Less is an acknowledgement or an alert.
                     transfer.client_at = now
+                elif transfer.is_in_pieces and ends_with_close_notify(data):  # It may wait for the other's.
+                    self._judge(transfer, closed_by=self._client)
             elif transfer.sent:
                 transfer.received, transfer.upstream_at = transfer.received + size, now
                 transfer.pieces += 1
@@ -165,7 +167,8 @@ class Relay:
         self.close(failure=self.job.timeout(self._attempt, time.monotonic()) if unanswered else None)
 
     def half_closed(self, end: _End) -> None:
-        if self._transfer and end.is_upstream:
+        # A client that closes in the middle of an answer has given up, and a slow upstream may never close.
+        if self._transfer and (end.is_upstream or self._transfer.is_in_pieces):
             self._judge(self._transfer, closed_by=end)
         if end.peer.eof or (end.is_upstream and self._client_sent and not self._answered):
             self.close(by=end)

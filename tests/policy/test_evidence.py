@@ -72,8 +72,8 @@ def test_a_new_site_is_taken_to_be_like_other_new_ones_and_a_known_one_is_not():
     for n, upstream in enumerate(bench.upstreams[3:20]):
         give(bench, 403, [upstream], f"{n}.test")
     give(bench, None, bench.upstreams[20:21] * 20, "known.test")
-    assert give(bench, 403, bench.upstreams[21:22], "new.test").job.outcome is Outcome.SITE_ERROR
-    assert give(bench, 403, bench.upstreams[22:23], "known.test").job.outcome is Outcome.BROKEN
+    assert give(bench, 403, bench.upstreams[21:22], "new.test").job.verdict is None
+    assert give(bench, 403, bench.upstreams[22:23], "known.test").job.verdict
 
 
 def test_a_page_from_a_known_site_is_no_witness_for_a_new_one(bench):

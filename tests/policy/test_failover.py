@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from gateway.policy.model.failures import Kind, Stage
+from gateway.policy.model.results import Page
 from gateway.policy.model.rules import PoolRule
 from tests.policy.bench import Bench, specs
 from tests.policy.test_pinning import fail_twice, pinned, settled
@@ -244,3 +245,22 @@ def test_an_upstreams_own_error_status_for_a_post_is_not_taken_for_the_sites():
     bench.serve(**SESSION)
     request = bench.start(**SESSION, method="POST").send().fail(Kind.TUNNEL_REFUSED, status=502)
     assert request.job.session.failover.candidate_goes_first
+
+
+@pytest.mark.parametrize(("way", "moves"), [("page", True), ("whole page", False), ("tunnel", True)])
+@pytest.mark.parametrize("has_peers", [False, True])
+def test_a_session_leaves_an_upstream_whose_answers_trickle_until_its_client_gives_up(way, moves, has_peers):
+    bench = Bench(specs(3))
+    pinned = bench.serve(**SESSION)
+    for _ in range(3):
+        if has_peers:
+            bench.prove(*(other for other in bench.upstreams if other is not pinned), host="site.test")
+        request = bench.start(**SESSION)
+        if way == "tunnel":
+            assert request.transfer(5, received=50, pieces=9).job.outcome != "served"
+        else:
+            request.answer().engine.served(request.job, request.attempt)
+            request.engine.results.trickled(request.job, request.attempt, Page(200, 9, 0, waited=2))
+            (request.deliver(waited=4) if way == "whole page" else request).finish()
+        bench.wait(1)
+    assert (bench.serve(**SESSION) is not pinned) == moves

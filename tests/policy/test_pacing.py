@@ -208,3 +208,12 @@ def test_a_limit_that_allows_no_burst_is_found_in_a_small_pool(exits, clients):
         shop.run(6)
         used, refused = shop.run(24)
         assert (used > 0.8, refused < 0.02, shop.failed) == (True, True, 0)
+
+
+def test_a_run_of_bad_urls_after_a_few_pages_leaves_a_short_gap():
+    bench = Bench(specs(2))
+    for url in range(1, 30):
+        bench.wait(0.01 if url < 5 else 2)
+        ask(bench, bench.upstreams[url % 2], None if url < 5 else 429, url)
+    ask(bench, bench.upstreams[0], url=99)
+    assert bench.engine.sites.of("site.test").pace.gap <= 2.1

@@ -91,9 +91,9 @@ def fault(bench, times=1, host="0.test", result=FAULTS["answered 502"], **reques
 
 def test_faults_on_one_site_cool_there_alone_and_only_a_whole_result_ends_that(bench):
     first = bench.upstreams[0]
-    assert (fault(bench, 2).job.outcome, blocked(bench)) == (Outcome.BROKEN, [])
+    assert (fault(bench, 2).job.outcome, blocked(bench)) == (Outcome.SITE_ERROR, [])
     for wait in 60, 120:
-        fault(bench)
+        assert fault(bench).job.outcome is Outcome.BROKEN
         health = bench.block_on(first, "0.test")
         assert (health.until - bench.now, first.health.state) == (pytest.approx(wait), State.ELIGIBLE)
         bench.wait(wait + 1)
@@ -191,7 +191,7 @@ def test_a_suspect_gains_nothing_by_its_speed(bench):
         (lambda request: request.transfer(2, sent=0, received=0, closed=False), Outcome.BROKEN),
         (lambda request: request.page(size=10**6, waited=9), Outcome.SERVED),
         (lambda request: request.page(404), Outcome.SERVED),
-        (lambda request: request.page(403), Outcome.BROKEN),
+        (lambda request: request.page(403), Outcome.SITE_ERROR),
     ],
 )
 def test_what_counts_as_the_page(bench, result, outcome):
@@ -311,3 +311,9 @@ def test_a_page_that_came_through_verified_tls_is_not_the_upstreams_own():
         request = bench.start(host=f"{number % 3}.test", server_name="site.test")
         digest = 1 if request.upstream is bench.upstreams[0] else 2 + number
         assert request.page(digest=digest, size=10 if digest == 1 else 100).job.outcome is Outcome.SERVED
+
+
+def test_a_sites_own_errors_are_not_called_broken():
+    bench = Bench(specs(10))
+    requests = run(bench, 300, lambda request: request.page(500 if bench.env.random.random() < 0.1 else None))
+    assert {request.job.outcome for request in requests} == {Outcome.SERVED, Outcome.SITE_ERROR}

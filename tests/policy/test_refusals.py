@@ -234,12 +234,22 @@ def test_a_429_leaves_its_exit_open_to_the_same_request():
 
 @pytest.mark.parametrize(("retry_after", "expected"), [(None, [None, 0.25, 0.5]), (2, [None, 0.25, 2])])
 def test_a_request_backs_off_from_its_second_429_and_obeys_retry_after_from_its_third(retry_after, expected):
-    request, waits = pool(1, retry=True).start(url=BAD), []
+    bench = pool(8, retry=True)
+    for upstream in bench.upstreams:
+        bench.start(upstream, url=99).succeed()
+    request, waits = bench.start(url=BAD), []
     is_retried(request, 403)
     for _ in expected:
         is_retried(request.retry() if request.attempt.failure else request, 429, retry_after)
-        waits.append(request.next().wait)
+        waits.append(round(max(0, request.job.not_before - bench.now), 2) or None)
     assert waits == expected
+
+
+def test_one_exits_retry_after_does_not_hold_up_a_retry_through_an_endpoint():
+    request = pool(1, retry=True).start(url=BAD)
+    for _ in range(4):
+        assert is_retried(request, 429, 60)
+        request.retry()
 
 
 def test_an_attempt_that_is_still_under_way_is_no_reason_to_back_off():

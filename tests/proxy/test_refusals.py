@@ -231,3 +231,12 @@ async def test_a_body_that_is_given_up_for_a_retry_counts_towards_spending(world
     gateway = await world.gateway(await world.upstreams(3), sites=RETRYING)
     assert (await gateway.get(site.url())).status == 200
     assert (await gateway.api("/sites")).json["sites"][0]["bytes"] > 200_000
+
+
+@pytest.mark.parametrize(("size", "bad_urls"), [(1, 1), (3, 1), (5, 1), (20, 12)])
+async def test_bad_urls_with_a_long_retry_after_do_not_shut_a_site_from_cold(world, size, bad_urls):
+    site = await refusing(world, lambda request: request.path == "/bad", headers={"Retry-After": "3600"})
+    scraper = Scraper(world, await intercepting(world, await world.upstreams(size), sites=RETRYING))
+    for number in range(bad_urls):
+        assert (await scraper.get(site.url(f"/bad?{number}", tls=True))).status == 429
+    assert len(await scraper.exits(site.url(tls=True), 20)) == 20

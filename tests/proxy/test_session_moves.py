@@ -60,6 +60,7 @@ async def test_a_site_that_is_down_for_a_while_moves_few_sessions(world, outage)
         (Mode.BARE_403, "GET", False),
         (Mode.BARE_403, "GET", True),
         (Mode.CUTTING, "GET", True),
+        (Mode.TRICKLING, "GET", True),
     ],
 )
 async def test_a_session_leaves_a_broken_upstream(world, mode, method, tls):

@@ -20,7 +20,7 @@ from gateway.policy.model.session import Login, Pin, Visitor
 MAX_COOKIES = 200_000
 # Digest, OAuth 1 and AWS sign each request anew, so only this part stays the same.
 _SIGNER = re.compile(r'\b(?:username|oauth_token|Credential)="?[^",/ ]+')
-_PASSWORD = re.compile(rb'(?:passw(?:or)?d|pwd|\bpass)(?:%5D|\])?["=]', re.IGNORECASE)  # in a field's name
+_PASSWORD = re.compile(rb'(?:passw[a-z]*|pwd|\bpass|\bpw)(?:%5D|\])?["=]', re.IGNORECASE)  # in a field's name
 _SESSION_COOKIE = re.compile("[^=]*(?:sess|sid|auth)", re.IGNORECASE)  # Others may be the same for everyone.
 _DOMAIN = re.compile(r"[^.]*(?:\.(?:com?|org|net|gov|edu|ac))?(?:\.[^.]*)?$")  # shop.example, or shop.co.uk
 

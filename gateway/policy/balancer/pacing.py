@@ -20,6 +20,7 @@ IDLE = 5.0  # After this long without a request, an exit's earlier ones say noth
 AVERAGED = 128  # An exit's rate is taken over at most this many pages.
 MEASURED = 6  # and means little until it has had this many
 HELD = 1.25  # A request that comes within this many gaps of the last is taken to have waited for its turn.
+UNMEASURED_GAP = 2.0  # A few pages and then only 429s are more likely a run of bad URLs than a tiny quota.
 FIRST_STEP, SMALL_STEP, LARGE_STEP = 1.3, 1.05, 1.4
 TAKE_BACK = 0.15  # A large step may have gone too far, so this share of it is taken back each second.
 PROBE, MAX_PROBE = 0.008, 0.3  # After t seconds with no 429, the gap shrinks by PROBE x t² a second.
@@ -143,7 +144,7 @@ class Pacing:
         if not pace.gap:
             pace.gap = old * FIRST_STEP
         elif pace.served_at < pace.refused_at:  # Nothing is served, so a quota may be used up.
-            pace.gap = max(old, allowed)
+            pace.gap = max(old, allowed if is_measured else min(allowed, UNMEASURED_GAP))
         elif pace.unrefused_for > 1:  # Probing has just passed the limit.
             pace.gap, pace.probe_scale = old * SMALL_STEP, max(1, pace.probe_scale * 0.9)
         else:  # The last step was not enough, and the share that was refused shows by how much.
@@ -188,7 +189,7 @@ class Pacing:
 
 def _resume(pace: Pace, exit: ExitPace, attempt: Attempt, now: float) -> None:
     """A site that is pausing serves again. The pause halves, and ends once the gap alone is slower."""
-    if exit.has_served and (wait := pace.refused_at - pace.served_at) > QUOTA_WAIT:
+    if exit.served >= MEASURED and (wait := pace.refused_at - pace.served_at) > QUOTA_WAIT:
         # A quota has been used up and renewed, which shows its size and how late a 429 comes.
         pace.gap = SMALL_STEP * _allowed(exit, attempt)
         pace.probe_scale = max(pace.probe_scale, 2 * wait)

@@ -55,7 +55,7 @@ def of_transfer(transfer: Transfer, attempt: Attempt, site: Site, now: float) ->
             faults += ("carried nothing after the TLS handshake",)
         if transfer.cut:
             faults += ("cut the tunnel early" if transfer.received < usual_size / 2 else "cut the tunnel",)
-        elif transfer.pieces > 3 and is_lagging(transfer, site, now - site.slow_after):
+        elif transfer.is_in_pieces and is_lagging(transfer, site, now - site.slow_after):
             faults += (SLOW,)  # Its client has given up.
     elif is_lagging(transfer, site, now - site.slow_after / 2):
         faults += (SLOW,)

@@ -101,7 +101,7 @@ class Job:
     carrier: Attempt | None = None  # the attempt that the client was given
     over: bool = False
     outcome: Outcome | None = None
-    verdict: Failure | None = None  # why the outcome is `broken`
+    verdict: Failure | None = None  # how its result was worse than its upstream's peers'
     status: int | None = None
     error: str | None = None
     latency: float | None = None

@@ -45,6 +45,11 @@ class Transfer:
     closed: bool = False
 
     @property
+    def is_in_pieces(self) -> bool:
+        """Whether more has come than session tickets and one small answer."""
+        return self.pieces > 3
+
+    @property
     def is_unused(self) -> bool:
         """Browsers finish the handshake of tunnels that they may never use."""
         return 0 < self.sent < HANDSHAKE_END and not self.closed
