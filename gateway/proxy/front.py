@@ -287,22 +287,17 @@ class Front(web.Server):
         on_socks: Callable[[Link], None],
         on_decrypted_end: Callable[[Decrypted], None],
         make_room: Callable[[], bool],
+        open: dict[Connection, None],
     ) -> None:
         super().__init__(cast(Any, on_request), request_factory=cast(Any, Client))
         self.alarms, self.on_connect, self.on_socks, self._make_room = alarms, on_connect, on_socks, make_room
         self.loop, self._on_decrypted_end = alarms.loop, on_decrypted_end
         # Both keep the oldest first. `waiting` has the time since which each has waited for a request head.
         self.waiting: dict[Connection, float] = {}
-        self._open: dict[Connection, None] = {}
+        self._open = open  # All listeners share it.
 
     def __call__(self) -> Connection:
         return Connection(self, self.loop)
-
-    def __len__(self) -> int:
-        return len(self._open)
-
-    def __bool__(self) -> bool:
-        return True
 
     def adopt(self, link: Link, decrypted: Decrypted) -> None:
         link.drop_alarm()

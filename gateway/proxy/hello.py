@@ -7,6 +7,7 @@ MAX_HELLO = 64 * 1024
 _HANDSHAKE_RECORD = b"\x16\x03"
 _SERVER_NAME, _ALPN = 0, 16
 _EARLY_DATA = 42  # This extension says that a request is sent with the hello (RFC 8446, 4.2.10).
+_EMPTY_EARLY_DATA = _EARLY_DATA.to_bytes(2) + b"\0\0"
 
 
 class FirstBytes(Enum):
@@ -26,6 +27,8 @@ def classify(data: bytes) -> FirstBytes:
     message = _message(data)
     if isinstance(message, FirstBytes):
         return message
+    if _EMPTY_EARLY_DATA not in message:  # This spares nearly every hello the walk over its extensions.
+        return FirstBytes.HELLO
     starts = _extension_starts(message)
     return FirstBytes.OTHER if starts is None or _EARLY_DATA in starts else FirstBytes.HELLO
 

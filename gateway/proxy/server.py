@@ -16,7 +16,7 @@ from gateway.policy.model.spec import Credentials
 from gateway.proxy import replies, socks
 from gateway.proxy.delivery import deliver
 from gateway.proxy.fetch import Fetch
-from gateway.proxy.front import HEAD_TIME, Client, Front, reply_and_close
+from gateway.proxy.front import HEAD_TIME, Client, Connection, Front, reply_and_close
 from gateway.proxy.interception import Interceptor
 from gateway.proxy.queue import Peers, Queue
 from gateway.proxy.requests import authorised, basic_credentials, forwarded, forwarded_inside, target_of
@@ -65,6 +65,7 @@ class Proxy:
         self._handshakes: dict[Link, None] = {}  # SOCKS and TLS. The oldest is first, and is dropped first.
         self._servers: list[asyncio.Server] = []
         self._fronts: list[Front] = []
+        self._clients: dict[Connection, None] = {}
         inside = self._new_front(self._on_decrypted, Link.abort)
         interceptor = Interceptor(engine, inside, context_for, self.tasks, self._handshakes)
         self.tunnels = Tunnels(self._services, interceptor, self._finish)
@@ -136,6 +137,7 @@ class Proxy:
             on_socks,
             lambda decrypted: self._engine.sessions.forget(decrypted.visitor.own_session.name),
             self._make_room,
+            self._clients,
         )
         self._fronts.append(front)
         return front
@@ -149,7 +151,7 @@ class Proxy:
 
     def _make_room(self) -> bool:
         """False if one more client could leave a job without the descriptor for its upstream."""
-        clients = sum(map(len, self._fronts)) + len(self._handshakes)
+        clients = len(self._clients) + len(self._handshakes)
         used = clients + len(self._fetching) + 2 * len(self.tunnels) + self.standby.count
         room = self._descriptors - RESERVE - self._descriptors // 16 - used
         if room < len(self._idle):

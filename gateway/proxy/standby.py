@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gateway.policy.model.attempt import EARLIEST_HEDGE, Attempt
+from gateway.policy.model.attempt import EARLIEST_HEDGE, Attempt, Role
 from gateway.policy.model.failures import Failed, Refused, Stage
 from gateway.policy.model.job import Job
 from gateway.policy.model.upstream import Upstream
@@ -76,7 +76,8 @@ class StandbyTunnels:
             if len(self._targets) > MAX_TARGETS:
                 self._clear(self._targets.popitem(last=False)[1])
         target.demand.arrive(now)
-        self._refill(target, job, now)
+        if not (job.carrier and job.carrier.role is Role.STANDBY):  # Taking one has refilled them already.
+            self._refill(target, job, now)
         return target
 
     def expire(self, now: float) -> None:
@@ -112,11 +113,9 @@ class StandbyTunnels:
         late = now - _too_slow(opening_time)
         coming = [attempt for attempt in target.opening if attempt.began > late]
         room = min(2 * wanted - len(target.opening), self._limit - self.count)
+        policy = self._engine.standby
         for _ in range(min(wanted - len(target.ready) - len(coming), room)):
-            job, policy = (
-                self._engine.new_job("CONNECT", like.host, like.port, site=like.site),
-                self._engine.standby,
-            )
+            job = self._engine.new_job("CONNECT", like.host, like.port, site=like.site)
             job.filter, job.server_name = like.filter, like.server_name
             if not (attempt := policy.begin(job, target.through) if target.through else policy.pick(job)):
                 return
