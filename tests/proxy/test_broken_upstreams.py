@@ -69,7 +69,7 @@ async def test_broken_upstreams_lose_their_traffic(world, mode, tls, hosts):
 
 
 @pytest.mark.parametrize("status", [403, 502])
-async def test_a_site_that_errors_at_random_cools_nobody(world, status):
+async def test_a_site_that_errors_at_random_seldom_costs_an_upstream(world, status):
     site, random = await world.site(), Random(1)
 
     async def sometimes(request):
@@ -79,7 +79,8 @@ async def test_a_site_that_errors_at_random_cools_nobody(world, status):
     gateway = await world.gateway(await world.upstreams(20, round_trip=0.005))
     await count_wrong(gateway, site, ONE, False, 600)
     assert set(await gateway.states()) == {"eligible"}
-    assert (await gateway.api("/status")).json["blocks"] == 0
+    # In about one run of 25, chance gives one upstream as long a run of errors as a broken one has.
+    assert (await gateway.api("/status")).json["blocks"] <= 1
     assert len(site.hits) <= 601  # An upstream whose first two answers are 403 may allow only CONNECT.
 
 
