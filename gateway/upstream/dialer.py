@@ -141,6 +141,8 @@ class Dialer:
             raise
 
     async def _dial(self, link: Link, address: str, port: int) -> None:
+        # One turn's connects are made together, for the reason that `write_soon` gives.
+        await asyncio.sleep(0)
         try:
             await self._loop.create_connection(lambda: link, address, port)
         except OSError as error:
