@@ -99,7 +99,7 @@ def report(title: str, runs: dict[str, list[Run]]) -> dict[str, float]:
 def plot(rates: dict[str, dict[str, float]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    figure = Figure(figsize=(9.5, 3.8), layout="constrained")
     axes, names = figure.subplots(), list(next(iter(rates.values())))
     colours = {"Rotagate": "#2563eb", "Baseline": "#93b4f5", "HAProxy": "#6b7280", "Squid": "#c4c9d2"}
     step = 0.8 / len(names)
