@@ -264,3 +264,12 @@ def test_a_session_leaves_an_upstream_whose_answers_trickle_until_its_client_giv
             (request.deliver(waited=4) if way == "whole page" else request).finish()
         bench.wait(1)
     assert (bench.serve(**SESSION) is not pinned) == moves
+
+
+def test_an_error_page_that_peers_do_not_give_is_a_strike_through_a_priced_upstream():
+    bench = Bench(specs(2), pools={"default": PoolRule(price_per_gb=1)})
+    pinned = bench.serve(**SESSION)
+    for _ in range(10):
+        bench.start(next(upstream for upstream in bench.upstreams if upstream is not pinned)).page()
+    job = bench.start(**SESSION).page(502).job
+    assert (job.verdict.kind, job.session.failover.strikes) == (Kind.BAD_RESULTS, 1)

@@ -217,3 +217,11 @@ def test_a_run_of_bad_urls_after_a_few_pages_leaves_a_short_gap():
         ask(bench, bench.upstreams[url % 2], None if url < 5 else 429, url)
     ask(bench, bench.upstreams[0], url=99)
     assert bench.engine.sites.of("site.test").pace.gap <= 2.1
+
+
+def test_a_measured_quota_may_set_a_long_gap():
+    bench = Bench(specs(2))
+    for url in range(1, 40):
+        bench.wait(0.01 if url < 15 else 2)
+        ask(bench, bench.upstreams[url % 2], None if url < 15 else 429, url)
+    assert bench.pace_of().gap > 3

@@ -317,3 +317,41 @@ def test_a_sites_own_errors_are_not_called_broken():
     bench = Bench(specs(10))
     requests = run(bench, 300, lambda request: request.page(500 if bench.env.random.random() < 0.1 else None))
     assert {request.job.outcome for request in requests} == {Outcome.SERVED, Outcome.SITE_ERROR}
+
+
+@pytest.mark.parametrize(("closed", "outcome"), [(True, None), (False, Outcome.SERVED)])
+def test_with_no_peer_a_sessions_trickle_counts_against_its_pin_once_its_client_gives_up(closed, outcome):
+    request = Bench(specs(2)).start(user="session-a")
+    job = request.transfer(20, received=50, pieces=9, closed=closed).job
+    assert (job.session.failover.strikes, job.outcome) == (int(closed), outcome)
+
+
+def test_with_no_peer_and_no_session_a_trickle_is_the_sites():
+    assert Bench(specs(2)).start().transfer(20, received=50, pieces=9).job.outcome is Outcome.SERVED
+
+
+def test_a_sessions_trickle_is_broken_when_peers_are_quick(bench):
+    request = bench.start(host="0.test", user="session-a")
+    assert request.transfer(20, received=50, pieces=9).job.outcome is Outcome.BROKEN
+
+
+def test_an_upstream_is_no_witness_against_itself():
+    bench = Bench(specs(2))
+    for _ in range(20):
+        bench.start(bench.upstreams[0]).page()
+    bench.wait(1)
+    assert bench.start(bench.upstreams[0]).transfer(20, received=50, pieces=9).job.outcome is Outcome.SERVED
+
+
+def test_a_page_from_a_busy_site_is_no_witness_for_a_new_one():
+    bench = Bench(specs(2))
+    for upstream in [bench.upstreams[0]] * 20 + [bench.upstreams[1]]:
+        bench.start(upstream).page()
+    request = bench.start(bench.upstreams[0], host="new.test")
+    assert request.transfer(20, received=50, pieces=9).job.outcome is Outcome.SERVED
+
+
+def test_a_sessions_tunnel_that_is_not_tls_is_served(bench):
+    request = bench.start(user="session-a").open()
+    bench.engine.results.transferred(request.job, request.attempt, None)
+    assert request.job.outcome is Outcome.SERVED

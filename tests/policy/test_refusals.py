@@ -316,3 +316,23 @@ def test_it_counts_at_once_with_no_retry_or_for_a_url_that_was_served_or_when_no
     bench.wait(silence)
     is_retried(bench.start(url=BAD), 429)
     assert bench.pace_of().gap
+
+
+def test_with_retries_the_last_exit_is_spared_for_a_run_of_urls_but_not_for_ever():
+    bench = pool(2, warm=False, retry=True)
+    page(bench, bench.upstreams[1])
+    assert attempts(bench, status=429, retry_after=60) == 2
+    spared = 1
+    while len(blocked(bench)) == 1 and spared < 30:
+        bench.wait(2)
+        is_retried(bench.start(bench.upstreams[1 - blocked(bench)[0]], url=100 + spared), 429, 60)
+        spared += len(blocked(bench)) == 1
+    assert spared == refusals.MAX_SPARED
+
+
+@pytest.mark.parametrize("retry", [True, False])
+def test_a_urls_first_refusal_is_taken_at_its_word_even_at_the_last_exit(retry):
+    bench = pool(2, retry=retry)
+    bench.block(bench.upstreams[0])
+    is_retried(bench.start(bench.upstreams[1], url=BAD), 429, 60)
+    assert blocked(bench) == [0, 1]
