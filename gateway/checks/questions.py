@@ -31,12 +31,11 @@ class Questioner:
             self._tasks.spawn(self._settle(upstream, question))
 
     async def _settle(self, upstream: Upstream, question: Question) -> None:
-        questions = self._engine.questions
         answer, others = await self._ask(upstream, question), []
-        if questions.needs_peers(question, answer):
+        if self._engine.questions.needs_peers(question, answer):
             peers = self._engine.search.peers_of(upstream, PEERS)
             others = await asyncio.gather(*(self._ask(peer, question) for peer in peers))
-        questions.answered(upstream, question, answer, list(filter(None, others)))
+        self._engine.attribution.questioned(upstream, question, answer, list(filter(None, others)))
 
     async def _ask(self, upstream: Upstream, question: Question) -> Answer | None:
         """None if the upstream could not be asked."""

@@ -50,4 +50,4 @@ class Screener:
         finally:
             self._screening.discard(upstream)
         if not failure or failure.kind is not Kind.LOCAL_RESOURCE:
-            self._engine.attribution.screened(upstream, alive=failure is None)
+            self._engine.recovery.screened(upstream, alive=failure is None)

@@ -42,7 +42,7 @@ class Sweeper:
         began = time.monotonic()
         try:
             failures = await asyncio.gather(*map(self._connect, upstreams))
-            self._network.swept(
+            self._engine.attribution.swept(
                 dict(zip(upstreams, failures, strict=True)), began, of_whole_pool=of_whole_pool
             )
         finally:

@@ -27,6 +27,7 @@ from gateway.policy.health.cooldowns import Cooldowns
 from gateway.policy.health.network import Network
 from gateway.policy.health.quality import Quality
 from gateway.policy.health.questions import Questions
+from gateway.policy.health.recovery import Recovery
 from gateway.policy.health.scores import Scores
 from gateway.policy.model.attempt import Attempt, Caller, Role
 from gateway.policy.model.environment import Environment
@@ -70,12 +71,13 @@ class Engine:
 
         self.scores, self.blocks = Scores(pool), Blocks(env)
         self.cooldowns = Cooldowns(env, pool, self.scores)
-        self.accounts = Accounts(env, pool, self.cooldowns, self.blocks)
+        self.accounts = Accounts(env, pool, self.cooldowns)
         self.network = Network(env, pool, self.cooldowns)
         self._breakers = self.cooldowns, self.blocks, self.accounts
-        self.attribution = Attribution(env, pool, self.scores, *self._breakers, self.network)
-        self.questions = Questions(env, pool, self.cooldowns)
-        quality = Quality(self.scores, self.cooldowns, self.blocks, self.questions)
+        self.questions = Questions(env, pool)
+        self.attribution = Attribution(env, pool, self.scores, *self._breakers, self.network, self.questions)
+        self.recovery = Recovery(env, pool, self.scores, *self._breakers, self.network)
+        quality = Quality(self.cooldowns, self.blocks, self.questions)
 
         self.indexes = Indexes(env, pool, self.blocks, leased)
         self.pacing = Pacing(env)
@@ -177,7 +179,7 @@ class Engine:
         now = self.env.clock()
         attempt.took = attempt.open_time = now - attempt.began
         attempt.enter(Stage.TUNNEL, now)
-        self.attribution.accepted(attempt.upstream, now)
+        self.recovery.accepted(attempt.upstream, now)
         self._caps.accepted(attempt)
         self.scores.timed(attempt.upstream, job.site, Stage.HANDSHAKE, attempt.took, now)
         self._judge_and_free(job)
@@ -216,7 +218,7 @@ class Engine:
         elif job.server_name:  # Its opening has been timed already, if it needed one.
             waited = now - attempt.sent_at
         attempt.answer_time, attempt.took = waited, max(attempt.took, waited)
-        self.attribution.answered(job, attempt, now)
+        self.recovery.answered(job, attempt, now)
         is_final = True
         if error and error.blame is Blame.BLOCK:
             is_final = not self._refusals.refused(job, attempt, error, now)
@@ -258,8 +260,14 @@ class Engine:
         self._judge_and_free(job)
 
     def checked(self, job: Job, attempt: Attempt, failure: Failure | None, exit_ip: str | None) -> None:
-        attempt.failure, attempt.elapsed = failure, self.env.clock() - attempt.began
-        self.attribution.checked(attempt, exit_ip)
+        now = self.env.clock()
+        attempt.failure, attempt.elapsed = failure, now - attempt.began
+        self.scores.checked(attempt, now)
+        if failure:
+            self.attribution.check_failed(attempt, failure)
+        else:
+            self.recovery.answered(job, attempt, now)
+            self.pool.set_exit_ip(attempt.upstream, exit_ip)
         self.dropped(job, attempt)
 
     def dropped(self, job: Job, attempt: Attempt) -> None:

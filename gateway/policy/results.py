@@ -14,7 +14,7 @@ from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import CloseTunnels
 from gateway.policy.model.failures import Blame, Failure, Kind, Stage
 from gateway.policy.model.job import Job
-from gateway.policy.model.results import Outcome, Page, Transfer
+from gateway.policy.model.results import Outcome, Page, Signs, Transfer
 from gateway.policy.model.session import Session
 from gateway.policy.pool.stats import Stats
 
@@ -37,9 +37,8 @@ class Results:
         """A plain body has arrived whole."""
         now = self.env.clock()
         attempt.took = now - attempt.began
-        self.attribution.delivered(job.site, attempt)
         if not job.outcome:
-            failure = self.quality.record(job, attempt, page, signs.of_page(page, attempt, job), now)
+            failure = self._record(job, attempt, page, signs.of_page(page, attempt, job), now)
             self._count(job, attempt, page, failure, now)
         elif job.session:  # It trickled, but it has come.
             self.pinning.worked(job.session, attempt)
@@ -55,7 +54,7 @@ class Results:
         if signs.SLOW in found.faults and not job.outcome:
             now = self.env.clock()
             # If its peers are as slow, what the client gets is not known until the body ends.
-            if failure := self.quality.record(job, attempt, page, found, now):
+            if failure := self._record(job, attempt, page, found, now):
                 self._count(job, attempt, page, failure, now)
             if job.session:
                 self.pinning.failed(job, job.session, attempt, TRICKLED, now)
@@ -73,13 +72,20 @@ class Results:
         if job.outcome:
             return
         found = signs.of_transfer(transfer, attempt, job.site, now) if transfer else signs.NO_SIGNS
-        failure = self.quality.record(job, attempt, transfer, found, now)
+        failure = self._record(job, attempt, transfer, found, now)
         if not failure and transfer and transfer.cut and not transfer.received:
             failure = Failure(Kind.BAD_RESULTS, Stage.TUNNEL, "the tunnel was cut after the TLS handshake")
         if job.session and not failure and transfer and transfer.closed and signs.SLOW in found.faults:
             self.pinning.failed(job, job.session, attempt, TRICKLED, now)  # Its client has given up.
         else:
             self._count(job, attempt, transfer, failure, now)
+
+    def _record(
+        self, job: Job, attempt: Attempt, result: Page | Transfer | None, found: Signs, now: float
+    ) -> Failure | None:
+        if verdict := self.quality.record(job, attempt, result, found, now):
+            self.attribution.judged(job.site, attempt, verdict)
+        return verdict and verdict.failure
 
     def _count(
         self, job: Job, attempt: Attempt, result: Page | Transfer | None, failure: Failure | None, now: float
@@ -90,8 +96,9 @@ class Results:
         may_be_lost = isinstance(result, Page) or (result is not None and not result.received)
         if failure or not (may_be_lost and job.is_abandoned(now)):
             self.stats.answer(job, outcome, failure)
+        if not failure or job.outcome is Outcome.SERVED:
+            self.attribution.scores.judged(attempt.upstream, served=job.outcome is Outcome.SERVED)
         if job.outcome is Outcome.SERVED:
-            self.attribution.scores.succeeded(attempt.upstream)
             self.questions.worked(attempt.upstream)
         if failure:
             self._broken(job, attempt, failure)

@@ -73,7 +73,7 @@ def load(engine: Engine, tx: Transaction, kind: str, key: str, body: Body) -> No
     rules = engine.env.rules
     if kind == BLOCK:
         id, _, site = key.partition(" ")
-        engine.attribution.restore_block(site, id, records.load_block(tx, body, rules) if body else HEALTHY)
+        engine.recovery.restore_block(site, id, records.load_block(tx, body, rules) if body else HEALTHY)
     elif kind == PAUSE:
         if body or key in engine.pool.accounts:
             health = records.load_pause(tx, body, rules) if body else HEALTHY
@@ -97,7 +97,7 @@ def _load_upstream(engine: Engine, tx: Transaction, kind: str, id: str, body: Bo
     elif kind == _kind_of(old.health):  # The body is NULL, so this has stopped being true.
         new = old._replace(health=HEALTHY)
     if new is not old:
-        engine.attribution.restore(id, new)
+        engine.recovery.restore(id, new)
 
 
 def _kind_of(health: Health) -> str | None:

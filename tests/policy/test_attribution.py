@@ -207,10 +207,10 @@ def test_cut_bodies_lower_the_rank_and_three_with_witnesses_cool(bench):
     assert first.health.state is State.COOLING
 
 
-def test_cut_bodies_are_counted_apart_from_other_failures_until_a_whole_one(bench):
+def test_a_whole_body_forgives_cut_ones(bench):
     first, second, _ = bench.upstreams
-    for kind in Kind.BODY_CUT, Kind.BODY_CUT, Kind.TUNNEL_REFUSED:
-        witnessed(bench, first, second, kind)
+    for _ in range(2):
+        witnessed(bench, first, second, Kind.BODY_CUT)
     bench.prove(first)
     witnessed(bench, first, second, Kind.BODY_CUT)
     assert first.health.state is State.ELIGIBLE
@@ -290,9 +290,9 @@ def test_a_failed_check_makes_room_for_another_login():
 def test_what_another_gateway_stored_is_taken_in_but_not_announced(bench):
     bench.load(specs(4))
     new, cooling = bench.upstreams[3], Health(State.COOLING, since=bench.now, until=bench.now + 5)
-    bench.engine.attribution.restore(new.id, Snapshot(exit_ip="203.0.113.1"))
+    bench.engine.recovery.restore(new.id, Snapshot(exit_ip="203.0.113.1"))
     assert (new.standing, new.exit_ip) == (Standing.NEW, "203.0.113.1")
-    bench.engine.attribution.restore(new.id, Snapshot(health=cooling, proven=True, successes=7))
+    bench.engine.recovery.restore(new.id, Snapshot(health=cooling, proven=True, successes=7))
     assert (new.health, new.score.proven, new.score.successes, new.exit_ip) == (
         cooling,
         True,
@@ -305,14 +305,12 @@ def test_what_another_gateway_stored_is_taken_in_but_not_announced(bench):
 def test_stored_totals_leave_the_score_alone(bench):
     first, *_ = bench.upstreams
     bench.start(first).fail(Kind.BODY_CUT)
-    bench.engine.attribution.restore(first.id, bench.engine.pool.snapshot(first.id))
+    bench.engine.recovery.restore(first.id, bench.engine.pool.snapshot(first.id))
     assert first.score.error_rate == 0.3
 
 
 def test_a_stored_upstream_is_remembered_until_it_is_listed(bench):
-    bench.engine.attribution.restore(
-        specs(4)[3].id(b""), Snapshot(proven=True, bytes=9, exit_ip="203.0.113.1")
-    )
+    bench.engine.recovery.restore(specs(4)[3].id(b""), Snapshot(proven=True, bytes=9, exit_ip="203.0.113.1"))
     bench.load(specs(4))
     new = bench.upstreams[3]
     assert (new.standing, new.bytes, new.exit_ip) == (Standing.READY, 9, "203.0.113.1")
@@ -324,7 +322,7 @@ def test_a_stored_upstream_is_remembered_until_it_is_listed(bench):
 def test_a_report_to_another_gateway_closes_tunnels_here(bench, detail, left, closes):
     first, *_ = bench.upstreams
     stored = Health(State.COOLING, detail=detail, since=0, until=left and bench.now + left)
-    bench.engine.attribution.restore_block("site.test", first.id, stored)
+    bench.engine.recovery.restore_block("site.test", first.id, stored)
     assert (bench.block_on(first), len(bench.take(CloseTunnels))) == (stored, closes)
 
 
@@ -354,12 +352,8 @@ def test_a_body_that_was_nearly_as_slow_is_no_witness(bench):
     assert first.score.failures == 0
 
 
-def test_an_answer_does_not_forgive_cut_bodies_but_does_other_failures(bench):
+def test_the_start_of_an_answer_does_not_forgive_cut_bodies(bench):
     first, second, _ = bench.upstreams
-    for n in range(3):
-        witnessed(bench, first, second, host=f"{n}.test")
-        assert first.health.state is State.ELIGIBLE
-        bench.start(first).answer()
     for _ in range(3):
         bench.start(first).answer()
         witnessed(bench, first, second, Kind.BODY_CUT)
@@ -369,20 +363,26 @@ def test_an_answer_does_not_forgive_cut_bodies_but_does_other_failures(bench):
 def test_a_stored_block_replaces_the_known_ones_deadline(bench):
     first, *_ = bench.upstreams
     bench.block(first)
-    bench.engine.attribution.restore_block(
-        "site.test", first.id, Health(State.COOLING, until=bench.now + 900)
-    )
+    bench.engine.recovery.restore_block("site.test", first.id, Health(State.COOLING, until=bench.now + 900))
     bench.wait(400)
     assert bench.block_on(first).state is State.COOLING
 
 
-def test_an_answer_that_is_still_arriving_starts_the_count_of_witnessed_failures_again(bench):
+@pytest.mark.parametrize("whole", [lambda bench, first: bench.start(first).succeed(503), check])
+def test_an_error_page_or_a_passed_check_starts_the_count_again_too(bench, whole):
     first, second, _ = bench.upstreams
     for n in range(3):
         bench.wait(1)
         witnessed(bench, first, second, host=f"{n}.test")
-        bench.start(first).answer()
+        whole(bench, first)
         assert first.health.since < 0
+
+
+def test_a_passed_check_lifts_no_block(bench):
+    first, second, _ = bench.upstreams
+    witnessed(bench, first, second, host="echo.test")
+    check(bench, first)
+    assert bench.block_on(first, "echo.test").state is State.COOLING
 
 
 def test_the_jobs_own_retry_is_a_witness_to_a_body_that_was_cut_while_it_was_held(bench):

@@ -13,6 +13,7 @@ from gateway.policy.model.breaker import State
 from gateway.policy.model.events import BlockChanged, Transition
 from gateway.policy.model.failures import Failure, Kind, Refused, Stage
 from gateway.policy.model.job import Wait
+from gateway.policy.model.results import Page
 from gateway.policy.model.spec import Spec
 from tests.policy.bench import Bench
 
@@ -128,6 +129,7 @@ class Day(Bench):
             else:
                 self.engine.answered(job, attempt)
                 self.engine.served(job, attempt)
+                self.engine.results.delivered(job, attempt, Page(200, 100, hash(job.site.name)))
         self.probing[upstream] -= int(probe)
 
 

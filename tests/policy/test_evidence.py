@@ -206,7 +206,7 @@ def test_a_page_ends_no_cooldown_that_began_meanwhile_or_that_awaits_a_question(
     early.page()
     assert blocked(bench) == [first]
     [(_, question)] = bench.engine.questions.due()
-    bench.engine.questions.answered(first, question, Answer(False), [Answer(True)])
+    bench.engine.attribution.questioned(first, question, Answer(False), [Answer(True)])
     assert give(bench, None, [first], "1.test").upstream.health.reason == Kind.WRONG_ANSWER
 
 

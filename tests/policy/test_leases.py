@@ -105,6 +105,6 @@ def test_those_known_to_be_alive_are_offered_first():
     bench = Bench(specs(4))
     new, gone, screened, proven = bench.upstreams
     bench.prove(gone, proven)
-    bench.engine.attribution.screened(gone, alive=False)
-    bench.engine.attribution.screened(screened, alive=True)
+    bench.engine.recovery.screened(gone, alive=False)
+    bench.engine.recovery.screened(screened, alive=True)
     assert list(bench.engine.leases.candidates(Filter())) == [[proven, screened, gone, new]]

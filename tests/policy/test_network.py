@@ -28,7 +28,7 @@ def fail(bench, how_many, kind=Kind.CONNECT_REFUSED):
 def sweep(bench, reached=(), failure=REFUSED):
     network = bench.engine.network
     bench.wait(0.01)
-    network.swept(
+    bench.engine.attribution.swept(
         {u: None if u in reached else failure for u in network.to_sweep()},
         bench.now,
         of_whole_pool=network.is_failing(),
@@ -110,9 +110,9 @@ def test_a_sweep_that_ran_out_of_descriptors_shows_nothing(bench):
 def test_a_connect_during_the_sweep_shows_that_there_is_no_outage(bench):
     fail(bench, 3)
     network, began = bench.engine.network, bench.now
-    bench.engine.attribution.screened(bench.upstreams[5], alive=True)
+    bench.engine.recovery.screened(bench.upstreams[5], alive=True)
     fail(bench, 3)
-    network.swept(dict.fromkeys(bench.upstreams, REFUSED), began - 1, of_whole_pool=True)
+    bench.engine.attribution.swept(dict.fromkeys(bench.upstreams, REFUSED), began - 1, of_whole_pool=True)
     assert network.outage is None
 
 
@@ -142,9 +142,9 @@ def test_screening_only_ranks(bench):
     proven, *_, alive, dead = bench.upstreams
     fail(bench, 3)
     for upstream in proven, dead, bench.upstreams[4]:
-        bench.engine.attribution.screened(upstream, alive=False)
+        bench.engine.recovery.screened(upstream, alive=False)
     assert len(bench.engine.network.to_sweep()) == 7
-    bench.engine.attribution.screened(alive, alive=True)
+    bench.engine.recovery.screened(alive, alive=True)
     assert (alive.standing, dead.standing, dead.health.state) == (
         Standing.SCREENED,
         Standing.SUSPECT,
@@ -177,5 +177,5 @@ def test_a_failed_redial_is_no_outage_whatever_fails_meanwhile(bench):
     redialled = dict.fromkeys(bench.engine.network.to_sweep(), REFUSED)
     bench.wait(1)
     fail(bench, 3)
-    bench.engine.network.swept(redialled, bench.now, of_whole_pool=False)
+    bench.engine.attribution.swept(redialled, bench.now, of_whole_pool=False)
     assert bench.engine.network.outage is None

@@ -55,7 +55,7 @@ def test_an_upstream_that_stands_out_is_asked_once_in_ten_minutes(results):
         "site.test",
         State.ELIGIBLE,
     )
-    bench.engine.questions.answered(upstream, question, FAILS, [])
+    bench.engine.attribution.questioned(upstream, question, FAILS, [])
     for _ in range(9):
         results[0](bench.start(upstream))
     assert bench.engine.questions.due() == []
@@ -73,7 +73,7 @@ def pause_its_account(bench, upstream):
 @pytest.mark.parametrize("withhold", [Bench.lease, pause_its_account])
 def test_one_that_is_leased_or_paused_is_not_asked_again(withhold):
     bench, [(upstream, question)] = suspected(username="al")
-    bench.engine.questions.answered(upstream, question, PAGE, [FAILS])
+    bench.engine.attribution.questioned(upstream, question, PAGE, [FAILS])
     bench.wait(60)
     withhold(bench, upstream)
     assert bench.engine.questions.due() == []
@@ -116,7 +116,7 @@ def test_peers_are_others_that_are_free_to_ask():
 )
 def test_a_wrong_answer_counts_only_if_most_peers_answer_otherwise(answer, peers, cools):
     bench, [(upstream, question)] = suspected()
-    bench.engine.questions.answered(upstream, question, answer, peers)
+    bench.engine.attribution.questioned(upstream, question, answer, peers)
     assert (upstream.health.reason == Kind.WRONG_ANSWER) == cools
 
 
@@ -124,18 +124,18 @@ def test_one_that_failed_is_asked_again_before_any_client_is_sent_through_it():
     bench, [(upstream, question)] = suspected()
     questions = bench.engine.questions
     for level, answer in (1, PAGE), (2, None):
-        questions.answered(upstream, question, answer, [FAILS])
+        bench.engine.attribution.questioned(upstream, question, answer, [FAILS])
         assert (upstream.health.level, questions.due()) == (level, [])
         assert upstream.health.detail == "it answered 200 for a host that does not exist, unlike its peers"
         bench.wait(120)
         assert (upstream.standing, questions.due()) == (Standing.COOLING, [(upstream, question)])
-    questions.answered(upstream, question, FAILS, [])
+    bench.engine.attribution.questioned(upstream, question, FAILS, [])
     assert bench.start().page().upstream.health.state is State.ELIGIBLE is upstream.health.state
 
 
 def test_enable_ends_a_failed_question():
     bench, [(upstream, question)] = suspected()
-    bench.engine.questions.answered(upstream, question, PAGE, [FAILS])
+    bench.engine.attribution.questioned(upstream, question, PAGE, [FAILS])
     bench.engine.set_disabled(upstream, False)
     assert (bench.engine.questions.due(), upstream.standing) == ([], Standing.READY)
 
@@ -155,7 +155,7 @@ def test_an_error_that_it_gives_for_any_host_is_its_own_until_it_gives_a_page(st
     answer = Answer(True, page=Page(*own, 0))
     assert bench.engine.questions.needs_peers(question, answer) == (status == own[0] == 403)
     peers = [Answer(True, page=Page(peer, 0, 0)), Answer(True)]
-    bench.engine.questions.answered(upstream, question, answer, peers)
+    bench.engine.attribution.questioned(upstream, question, answer, peers)
     assert (upstream.trust.own_error is not None) == is_own
     bench.start(upstream).page()
     assert upstream.trust.own_error is None
@@ -173,14 +173,14 @@ def test_each_upstream_of_a_long_public_list_is_asked_once(size, login, asked):
 
 def test_once_one_has_answered_wrongly_the_others_are_asked_too():
     bench, [(upstream, question)] = suspected()
-    bench.engine.questions.answered(upstream, question, PAGE, [FAILS])
+    bench.engine.attribution.questioned(upstream, question, PAGE, [FAILS])
     bench.start(bench.upstreams[1]).page()
     assert [asked for asked, _ in bench.engine.questions.due()] == [bench.upstreams[1]]
 
 
 def test_outside_a_session_a_5xx_for_any_host_is_only_what_proxies_say_of_a_site_that_is_down():
     bench, [(upstream, question)] = suspected(lambda request: request.page(502))
-    bench.engine.questions.answered(upstream, question, Answer(True, page=question.page), [])
+    bench.engine.attribution.questioned(upstream, question, Answer(True, page=question.page), [])
     assert upstream.trust.own_error is None
 
 

@@ -57,5 +57,5 @@ def test_each_answer_halves_the_error_rate_and_the_first_clears_it():
 @pytest.mark.parametrize(("alive", "screened"), [(False, None), (True, True)])
 def test_an_answer_ends_only_what_a_failed_screening_showed(alive, screened):
     bench = Bench(specs(1))
-    bench.engine.attribution.screened(bench.upstreams[0], alive=alive)
+    bench.engine.recovery.screened(bench.upstreams[0], alive=alive)
     assert bench.serve().score.screened is screened

@@ -243,7 +243,7 @@ def test_screening_covers_new_upstreams_while_too_few_are_ready_or_exploration_f
     bench.start().fail()
     assert to_screen() == 6
     for upstream in bench.upstreams[-2:]:
-        bench.engine.attribution.screened(upstream, alive=True)
+        bench.engine.recovery.screened(upstream, alive=True)
     assert to_screen() == 0
 
 

@@ -283,7 +283,7 @@ def test_a_job_gets_one_probe():
 
 def test_with_nothing_proven_screened_upstreams_take_more_of_the_load():
     bench = Bench(specs(2))
-    bench.engine.attribution.screened(bench.upstreams[1], alive=True)
+    bench.engine.recovery.screened(bench.upstreams[1], alive=True)
     assert [bench.start().upstream for _ in range(10)].count(bench.upstreams[1]) == 6
 
 

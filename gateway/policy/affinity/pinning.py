@@ -31,7 +31,6 @@ from gateway.policy.pool.upstreams import Pool
 
 RETRY_GAP = 0.5  # before the pin is tried again. Failures closer together than this count as one.
 MANY_STRIKES = 6
-DOWN_GAP = 10.0  # between candidates, while a site fails through several upstreams
 JUST_NOW = 1.0
 WINDOW = 32  # A new session compares this many upstreams.
 CROWDED = 8  # With this many sessions on each, any upstream at or under the average will do.
@@ -228,7 +227,7 @@ def _may_move(job: Job, session: Session, pinned: Upstream, failure: Failure, no
         return False
     if failure.is_upstreams_own:
         return True
-    if len(job.site.failing) > 2 and now < job.site.candidate_failed_at + DOWN_GAP:
+    if job.site.seems_down(now):
         return False
     if job.site.name == session.first_site:
         return True
@@ -256,7 +255,7 @@ def _predates_recovery(job: Job, failover: Failover) -> bool:
     """Whether the pin's failures may be those of an outage of the site, which has since ended."""
     if failover.failure is None or failover.failure.is_upstreams_own:
         return False
-    return failover.struck_at <= job.site.outage_ended_at
+    return failover.struck_at <= job.site.recovered_at
 
 
 def _may_yet_answer(job: Job, attempt: Attempt, now: float) -> bool:

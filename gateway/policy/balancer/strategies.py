@@ -78,7 +78,7 @@ class Strategies:
 
     def _last_to_deliver(self, job: Job, tier: Tier, now: float) -> Upstream | None:
         """A slow page gets only one more fetch, so that goes where the site was last seen to work."""
-        upstream = self.pool.upstreams.get(job.site.baseline.usual_upstream)
+        upstream = job.site.baseline.last_usual and job.site.baseline.last_usual.upstream
         if upstream and upstream.standing is Standing.READY and upstream.spec.tier == tier.number:
             return upstream if upstream.fits(job.filter) and self.limits.admits(job, upstream, now) else None
         return None

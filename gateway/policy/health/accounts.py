@@ -1,11 +1,9 @@
 """The breakers of accounts. Vendors lock out a wrong password, so it must not be tried on every endpoint."""
 
 from collections import deque
-from dataclasses import replace
 
-from gateway.policy.health.blocks import Blocks, country_site
 from gateway.policy.health.breakers import Backoff, Breakers
-from gateway.policy.health.cooldowns import Cooldowns
+from gateway.policy.health.cooldowns import FIRST_PAUSE, Cooldowns
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.breaker import Health, State
 from gateway.policy.model.environment import Environment
@@ -18,13 +16,12 @@ REJECTIONS = 5  # This many in a row pause an account: more than a few revoked e
 SUSPICIOUS = 2  # After this many in a row, the endpoint that last worked is tried next.
 REJECTION_TIME = 0.5  # A rejection comes within this long, or not at all.
 MAX_TIMEOUTS = 500
-FIRST_PAUSE = 2.0
 
 
 class Accounts(Breakers[Account]):
-    def __init__(self, env: Environment, pool: Pool, cooldowns: Cooldowns, blocks: Blocks) -> None:
+    def __init__(self, env: Environment, pool: Pool, cooldowns: Cooldowns) -> None:
         super().__init__(env)
-        self._pool, self._cooldowns, self._blocks = pool, cooldowns, blocks
+        self._pool, self._cooldowns = pool, cooldowns
         self.paused: set[Account] = set()
 
     def free_at(self, account: Account, now: float) -> float:
@@ -44,25 +41,24 @@ class Accounts(Breakers[Account]):
         if account.next_up is upstream:
             self.try_next(account, None)
 
-    def failed(self, account: Account, attempt: Attempt, failure: Failure) -> None:
-        """Each timeout makes room for one more login, or a list of dead endpoints would take hours."""
-        if failure.timed_out:
+    def failed(self, account: Account, attempt: Attempt, failure: Failure) -> Failure | None:
+        """Returns the pause's old cause, if this was its probe and has shown nothing about the login."""
+        if failure.timed_out:  # That makes room for one more login, or dead endpoints would take hours.
             account.timeouts = min(account.timeouts + 1, MAX_TIMEOUTS)
         elif account.logins:
             account.logins.popleft()
         is_unclear = failure.blame is not Blame.ACCOUNT and failure.kind is not Kind.LOCAL_RESOURCE
         if account.paused and account.probe is attempt and is_unclear:
-            # The vendor may have counted this login too, so the pause goes on for its old reason.
-            kind = Kind[str(account.health.reason).upper()]
-            self.trip(account, Failure(kind, failure.stage, account.health.detail or ""), attempt.began)
+            return Failure(
+                Kind[str(account.health.reason).upper()], failure.stage, account.health.detail or ""
+            )
+        return None
 
-    def rejected(self, upstream: Upstream, failure: Failure, began: float, country: str | None) -> None:
-        if (account := upstream.account) is None:
-            return
+    def rejected(self, account: Account, upstream: Upstream, country: str | None) -> bool:
+        """Returns whether the login has now been rejected often enough to be taken for a wrong one."""
         account.timeouts = 0
         if account.paused:
-            self.trip(account, failure, began)
-            return
+            return True
         account.country = country if not account.rejected or country == account.country else None
         if upstream not in account.rejected:
             account.rejected = (*account.rejected, upstream)[-REJECTIONS - SUSPICIOUS :]
@@ -71,14 +67,14 @@ class Accounts(Breakers[Account]):
         needed = REJECTIONS + SUSPICIOUS
         if working in (None, *account.rejected):
             needed = max(3, min(REJECTIONS, len(account.members)))
-        if count >= needed and account.country:  # The country may be all that is wrong.
-            longest = replace(failure, retry_after=self._env.rules.cooldown.max)
-            for member in account.members:
-                self._blocks.add(country_site(account.country), member.id, longest, self._env.clock())
-        elif count >= needed and self.trip(account, failure, began):
-            self._env.emit(Notice(f"{_name(account, upstream)} is paused: {failure}"))
-        elif count >= SUSPICIOUS and working and working.standing is Standing.READY:
+        if SUSPICIOUS <= count < needed and working and working.standing is Standing.READY:
             self.try_next(account, working)
+        return count >= needed
+
+    def pause(self, account: Account, attempt: Attempt, failure: Failure) -> None:
+        was_paused = account.paused
+        if self.trip(account, failure, attempt.began) and not was_paused:
+            self._env.emit(Notice(f"{_name(account, attempt.upstream)} is paused: {failure}"))
 
     def accepted(self, account: Account, upstream: Upstream, now: float) -> None:
         account.working, account.rejected, account.logins = upstream, (), None

@@ -1,22 +1,37 @@
-"""Who is charged for a failure, and what a success undoes. `Kind` gives the blame for each failure."""
+"""Why an upstream is cooling. Every cooldown, block and pause starts here, and `cooldowns.py` says how long.
 
-from dataclasses import dataclass
+`health.reason` is the kind of the failure, and its row in `model/failures.py` gives the blame.
 
+method      reason                        what happened                           what cools
+charge      blame UPSTREAM or ACCOUNT     it failed by itself, once               the upstream
+_rejected   blame ACCOUNT                 its account's endpoints reject a login  the account, or a country
+_witnessed  blame UNCLEAR or BODY         it failed, and a peer reached the site  the site, then the upstream
+blocked     target_blocked                the site refused it, or a client says   the site
+judged      bad_results                   it has faults that its peers have not   the site, or the upstream
+questioned  wrong_answer                  it failed a question that peers passed  the upstream
+swept       a failed connect              a sweep could not reach it              the upstream
+
+Otherwise the state was read from the store, where another gateway or an earlier run put it by these rules.
+"""
+
+from dataclasses import dataclass, replace
+
+from gateway.policy.health import witnesses
 from gateway.policy.health.accounts import Accounts
 from gateway.policy.health.blocks import Blocks, country_site
 from gateway.policy.health.cooldowns import Cooldowns
 from gateway.policy.health.network import Network
+from gateway.policy.health.questions import Questions
 from gateway.policy.health.scores import Scores
 from gateway.policy.model.attempt import Attempt
-from gateway.policy.model.breaker import Block, Health, State
+from gateway.policy.model.breaker import State
 from gateway.policy.model.environment import Environment
-from gateway.policy.model.events import CloseTunnels
-from gateway.policy.model.failures import JUDGED_BY_RESULT, REPORTED, UNREACHABLE, Blame, Failure, Kind, Stage
+from gateway.policy.model.failures import JUDGED_BY_RESULT, UNREACHABLE, Blame, Failure, Kind, Stage
 from gateway.policy.model.job import Job, Site
-from gateway.policy.model.upstream import Snapshot, Upstream
+from gateway.policy.model.results import Answer, Question, Verdict
+from gateway.policy.model.upstream import Upstream
 from gateway.policy.pool.upstreams import Pool
 
-MAX_FAILING = 256  # upstreams noted for one site
 LONG_WAIT = 1.0
 
 
@@ -29,43 +44,60 @@ class Attribution:
     blocks: Blocks
     accounts: Accounts
     network: Network
+    questions: Questions
 
     def failed(self, job: Job, attempt: Attempt, failure: Failure) -> None:
-        upstream, site, country = attempt.upstream, job.site, job.filter.country
-        if upstream.account:
-            self.accounts.failed(upstream.account, attempt, failure)
+        """A failure that the site may have caused waits for `resolve`."""
+        upstream, country = attempt.upstream, job.filter.country
+        self._login_failed(attempt, failure)
         named_country = country and "country" in upstream.placeholders
         if failure.is_upstreams_own and failure.kind is Kind.PROXY_AUTH and named_country:
             self.blocks.add(country_site(country), upstream.id, failure, attempt.began)
-            self.accounts.rejected(upstream, failure, attempt.began, country)
+            self._rejected(attempt, failure, country)
         elif failure.is_upstreams_own:
             self.charge(attempt, failure)
         elif failure.blame in (Blame.UNCLEAR, Blame.BODY):
             job.pending += (attempt,)
-            if upstream not in site.failing:
-                site.failing = (*site.failing, upstream)[-MAX_FAILING:]
+            witnesses.note_failure(job.site, upstream)
             if failure.blame is Blame.BODY or not upstream.score.proven:
                 self.scores.demote(upstream)
 
-    def abandoned(self, attempt: Attempt, now: float) -> None:
-        """Clients that always give up before our timeout must not keep a silent upstream in favour."""
-        if attempt.sent and attempt.stage is not Stage.BODY and now > attempt.stage_began + LONG_WAIT:
-            self.scores.suspect(attempt.upstream)
+    def check_failed(self, attempt: Attempt, failure: Failure) -> None:
+        """Any other failure of a health check is charged once its URL has worked through a peer."""
+        self._login_failed(attempt, failure)
+        if failure.is_upstreams_own:
+            self.charge(attempt, failure)
 
     def charge(self, attempt: Attempt, failure: Failure) -> None:
-        """The upstream is at fault, whatever the site."""
+        """The upstream is at fault whatever the site, so one failure cools it."""
         self.scores.failed(attempt.upstream)
         self.cooldowns.trip(attempt.upstream, failure, attempt.began)
         if failure.kind in UNREACHABLE:
             self.network.unreachable(attempt.upstream)
         if failure.blame is Blame.ACCOUNT:
-            self.accounts.rejected(attempt.upstream, failure, attempt.began, None)
+            self._rejected(attempt, failure, None)
 
-    def blocked(self, site: Site, upstream: Upstream, failure: Failure, began: float) -> None:
-        """The site has blocked this exit, and so every upstream that is known to share it."""
-        if not upstream.spec.rotating:
-            for id in self.pool.sharing_exit(upstream):
-                self.blocks.add(site.name, id, failure, began)
+    def _rejected(self, attempt: Attempt, failure: Failure, country: str | None) -> None:
+        """Five endpoints in a row pause their account, or seven if the one that last worked is not one.
+
+        An account of three or four takes all. If each login named the same country, only that cools.
+        """
+        upstream, account = attempt.upstream, attempt.upstream.account
+        if account is None or not self.accounts.rejected(account, upstream, country):
+            return
+        if account.country and not account.paused:
+            longest = replace(failure, retry_after=self.env.rules.cooldown.max)
+            for member in account.members:
+                self.blocks.add(country_site(account.country), member.id, longest, self.env.clock())
+        else:
+            self.accounts.pause(account, attempt, failure)
+
+    def _login_failed(self, attempt: Attempt, failure: Failure) -> None:
+        """However a paused account's probe fails, the vendor may have counted it, so the pause goes on."""
+        if (account := attempt.upstream.account) and (
+            cause := self.accounts.failed(account, attempt, failure)
+        ):
+            self.accounts.pause(account, attempt, cause)
 
     def resolve(self, job: Job) -> None:
         """Decide the failures that waited for a witness. A body's is known only at the job's end."""
@@ -74,117 +106,65 @@ class Attribution:
             assert attempt.failure
             if attempt.failure.blame is Blame.BODY and not job.over:
                 job.pending += (attempt,)
-            elif _is_witnessed(job, attempt, attempt.failure):
-                self._witnessed(job, attempt, attempt.failure)
+            elif witnesses.is_witnessed(job, attempt, attempt.failure):
+                self._witnessed(job.site, attempt, attempt.failure)
             elif job.site.failing == (attempt.upstream,):
                 self.scores.suspect(attempt.upstream)
 
-    def _witnessed(self, job: Job, attempt: Attempt, failure: Failure) -> None:
-        """The upstream cools on this site at once, and on all sites after several such failures in a row."""
+    def _witnessed(self, site: Site, attempt: Attempt, failure: Failure) -> None:
+        """One failure cools the upstream on this site, unless it was in a body.
+
+        It cools everywhere after `cooldown.after` of them with no whole answer between, or one as a probe.
+        """
         upstream = attempt.upstream
         self.scores.failed(upstream)
         if upstream.spec.rotating:
             return  # One exit was at fault, and the next attempt gets another.
         is_new = failure.blame is Blame.BODY or (
-            self.blocks.add(job.site.name, upstream.id, failure, attempt.began)
+            self.blocks.add(site.name, upstream.id, failure, attempt.began)
             and upstream.score.worked_at < attempt.began
         )
-        too_many = is_new and self.scores.strike(upstream, failure.blame) >= self.env.rules.cooldown.after
+        too_many = is_new and self.scores.strike(upstream) >= self.env.rules.cooldown.after
         if too_many or upstream.health.state is State.PROBE:
             self.cooldowns.trip(upstream, failure, attempt.began)
         else:
             self.scores.missed(upstream)
 
-    def accepted(self, upstream: Upstream, now: float) -> None:
-        """The upstream can be reached, and has accepted its credentials."""
-        self.network.connected(now)
-        if upstream.account:
-            self.accounts.accepted(upstream.account, upstream, now)
+    def blocked(self, site: Site, upstream: Upstream, failure: Failure, began: float) -> None:
+        """One refusal that means "not you", or one report, blocks every upstream that shares the exit."""
+        if not upstream.spec.rotating:
+            for id in self.pool.sharing_exit(upstream):
+                self.blocks.add(site.name, id, failure, began)
 
-    def worked(self, attempt: Attempt, now: float, *, proof: bool) -> None:
-        """A target has answered through the upstream."""
-        upstream = attempt.upstream
-        self.accepted(upstream, now)
-        self.scores.worked(upstream, now, proof=proof)
-        if upstream.health.reason and upstream.health.reason not in JUDGED_BY_RESULT:
-            self.cooldowns.recover(upstream, attempt.began, "a probe succeeded")
+    def judged(self, site: Site, attempt: Attempt, verdict: Verdict) -> None:
+        """Three faults in a row are enough if no peer shows them, and it takes more the more peers do.
 
-    def answered(self, job: Job, attempt: Attempt, now: float) -> None:
-        upstream, site, error = attempt.upstream, job.site, attempt.failure
-        self.worked(attempt, now, proof=error is None)
-        if self.blocks.by_site and not (error and error.blame is Blame.BLOCK):
-            self.blocks.lift(job, attempt)
-        # Broken proxies send errors of their own, so an error is a witness only from one that works.
-        if error is None or (upstream.score.proven and (error.status or 0) < 500):
-            if site.failing:
-                _note_recovery(site, upstream, now)
-            site.last_answer = attempt
-            job.witness = job.witness or attempt
+        The upstream cools on their site, or everywhere if they came from several. A probe needs only one.
+        """
+        upstream, block = attempt.upstream, self.blocks.get(site.name, attempt.upstream.id)
+        if not verdict.is_evidence:
+            self.scores.demote(upstream)
+        elif verdict.is_enough_everywhere or upstream.health.reason in JUDGED_BY_RESULT:
+            self.scores.failed(upstream)
+            self.cooldowns.trip(upstream, verdict.failure, attempt.began)
+        elif verdict.is_enough_here or (block and block.health.reason == Kind.BAD_RESULTS):
+            self.scores.failed(upstream)
+            self.blocks.add(site.name, upstream.id, verdict.failure, attempt.began)
 
-    def delivered(self, site: Site, attempt: Attempt) -> None:
-        site.last_whole_body = attempt
-        self.scores.delivered(attempt.upstream)
+    def questioned(
+        self, upstream: Upstream, question: Question, answer: Answer | None, peers: list[Answer]
+    ) -> None:
+        """One wrong answer cools the upstream, if most of the peers that were asked answered otherwise."""
+        if failure := self.questions.answered(upstream, question, answer, peers):
+            self.cooldowns.trip(upstream, failure, self.env.clock())
 
-    def screened(self, upstream: Upstream, *, alive: bool) -> None:
-        """A screening changes an upstream's rank, and never its state."""
-        self.scores.screened(upstream, alive=alive)
-        if alive:
-            self.network.connected(self.env.clock())
+    def swept(self, failures: dict[Upstream, Failure | None], began: float, *, of_whole_pool: bool) -> None:
+        """One failed connect cools a proven upstream, which spares requests from finding out one by one."""
+        for upstream, failure in self.network.swept(failures, began, of_whole_pool=of_whole_pool).items():
+            if failure and upstream.score.proven:
+                self.cooldowns.trip(upstream, failure, began)
 
-    def checked(self, attempt: Attempt, exit_ip: str | None) -> None:
-        """A health check has ended. Its round decides a failure that may be the URL's."""
-        upstream, failure, now = attempt.upstream, attempt.failure, self.env.clock()
-        self.scores.checked(upstream, now, None if failure else attempt.elapsed)
-        if failure is None:
-            self.worked(attempt, now, proof=True)
-            self.pool.set_exit_ip(upstream, exit_ip)
-        elif upstream.account:
-            self.accounts.failed(upstream.account, attempt, failure)
-        if failure and failure.is_upstreams_own:
-            self.charge(attempt, failure)
-
-    def restore(self, id: str, stored: Snapshot) -> None:
-        """Take in an upstream from the store. If it is listed, the counts are another gateway's own."""
-        if (upstream := self.pool.upstreams.get(id)) is None:
-            self.pool.remember(id, stored)
-            return
-        self.pool.set_exit_ip(upstream, stored.exit_ip or upstream.exit_ip)
-        if stored.proven:
-            self.scores.prove(upstream)
-        if stored.health is not upstream.health:
-            self.cooldowns.set(upstream, stored.health, announce=False)
-
-    def restore_block(self, site: str, id: str, stored: Health) -> None:
-        """A report closes tunnels here as it has on the gateway that took it."""
-        self.blocks.set(self.blocks.get(site, id) or Block(site, id), stored, announce=False)
-        if stored.detail == REPORTED and stored.until and stored.until > self.env.clock():
-            self.env.emit(CloseTunnels(session="", site=site, upstreams=frozenset([id])))
-
-
-def _note_recovery(site: Site, upstream: Upstream, now: float) -> None:
-    failing, site.failing = site.failing, ()
-    if len(failing) > 1 and upstream in failing:
-        site.recovered_at = now  # It was failing here along with others, so the site was down.
-    # Several sessions can have broken upstreams at once, but in an outage their candidates fail too.
-    if site.recovered_at == now or (len(failing) > 2 and now < site.candidate_failed_at + 10):
-        site.outage_ended_at = now
-
-
-def _is_witnessed(job: Job, attempt: Attempt, failure: Failure) -> bool:
-    site, upstream, of_body, witness = job.site, attempt.upstream, failure.blame is Blame.BODY, job.witness
-    if attempt.began < site.recovered_at:
-        return False
-    if witness is None or (of_body and witness.failure):
-        if any(other.upstream is not upstream and _got_nothing(other) for other in job.attempts):
-            return False  # This very request fails through others too.
-        witness = site.last_whole_body if of_body else site.last_answer
-        if witness is None or witness.began < attempt.began:
-            return False
-    nearly_as_slow = failure.timed_out and 2 * witness.took > (attempt.elapsed or 0)
-    return witness.upstream is not upstream and not nearly_as_slow
-
-
-def _got_nothing(attempt: Attempt) -> bool:
-    if (failure := attempt.failure) is None:
-        return attempt.sent  # It was given up before its answer.
-    return failure.kind is Kind.DEADLINE or failure.blame in (Blame.UNCLEAR, Blame.BODY)
+    def abandoned(self, attempt: Attempt, now: float) -> None:
+        """Nothing cools, but clients that give up early must not keep a silent upstream in favour."""
+        if attempt.sent and attempt.stage is not Stage.BODY and now > attempt.stage_began + LONG_WAIT:
+            self.scores.suspect(attempt.upstream)

@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from math import inf
 
-from gateway.policy.health.breakers import Backoff, Breakers, first_wait
+from gateway.policy.health.breakers import Backoff, Breakers
+from gateway.policy.health.cooldowns import backoff_on_site
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.breaker import HEALTHY, MAX_BLOCKS, Block, Health, State
 from gateway.policy.model.environment import Environment
@@ -91,10 +92,7 @@ class Blocks(Breakers[Block]):
             self._timers = sorted(timer for timer in self._timers if timer[0] == timer[2].health.until)
 
     def _backoff(self, reason: str | None) -> Backoff:
-        cooldown = self._env.rules.cooldown
-        if reason == Kind.TARGET_BLOCKED:
-            return Backoff(cooldown.site_base, cooldown.site_max, cooldown.site_max)
-        return Backoff(first_wait(reason, cooldown), cooldown.max, cooldown.site_max)
+        return backoff_on_site(reason, self._env.rules.cooldown)
 
     def _changed(self, block: Block, old: Health, announce: bool) -> None:
         site, id, on_site = block.site, block.upstream, self.by_site.setdefault(block.site, {})

@@ -16,8 +16,7 @@ from typing import NamedTuple
 
 from gateway.policy.model.breaker import Breaker, Health, State
 from gateway.policy.model.environment import Environment
-from gateway.policy.model.failures import DISTRUSTED, Failure, Kind
-from gateway.policy.model.rules import Cooldown
+from gateway.policy.model.failures import Failure, Kind
 
 JITTER = 0.1  # Those that failed together should not come back together.
 
@@ -29,11 +28,6 @@ class Backoff(NamedTuple):
 
     def wait(self, level: int) -> float:
         return min(self.longest, self.first * 2.0 ** min(level, 40))
-
-
-def first_wait(reason: str | None, cooldown: Cooldown) -> float:
-    """The probe of a distrusted upstream may give a client a wrong page, so it comes later."""
-    return 6 * cooldown.base if reason in DISTRUSTED else cooldown.base
 
 
 class Breakers[Subject: Breaker](ABC):

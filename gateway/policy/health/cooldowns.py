@@ -1,28 +1,47 @@
-"""The breakers of upstreams. These alone can also be disabled, by an operator or by failing for long.
+"""How long an upstream cools, everywhere or on one site. `attribution.py` has the causes.
 
-An upstream cools for one of four causes, and its `health.reason` names the kind of the failure.
+The settings are those of `cooldown`. Each failed probe doubles the wait, and up to a tenth is taken off.
 
-- The failure was its own, by the table in `model/failures.py` (`Attribution.charge`).
-- Other upstreams reached sites that it could not, several times in a row (`Attribution._witnessed`).
-- Its results were worse than its peers' (`quality.py`), or it failed a question (`questions.py`).
-- A sweep could not connect to it (`Network.swept`).
+reason                      first wait                           longest wait
+proxy_throttled             1 s, or `Retry-After` up to `base`   the same
+proxy_auth, proxy_quota     `max`; 1 s for a lone endpoint       `max`
+bad_results, wrong_answer   six times `base`                     `max`
+target_blocked              `site_base`, or `Retry-After`        `site_max`
+any other                   `base`                               `max`
+a whole account's pause     2 s                                  `max`
 
-The wait starts at `_backoff` and doubles for each failed probe. An upstream is also shown as cooling while
-its account is paused, which `accounts.py` decides.
+After `disable_after` failed probes at `max` an upstream is disabled, and probed every `health.interval`.
 """
 
 from collections.abc import Iterable
 
-from gateway.policy.health.breakers import Backoff, Breakers, first_wait
+from gateway.policy.health.breakers import Backoff, Breakers
 from gateway.policy.health.scores import Scores
 from gateway.policy.model.breaker import Health, State, disabled_since
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import Transition
-from gateway.policy.model.failures import REJECTED, Failure
+from gateway.policy.model.failures import DISTRUSTED, REJECTED, Failure, Kind
+from gateway.policy.model.rules import Cooldown
 from gateway.policy.model.upstream import Upstream
 from gateway.policy.pool.upstreams import Pool
 
 STRAY_REJECTION = 1.0
+FIRST_PAUSE = 2.0  # of an account
+
+
+def backoff_everywhere(reason: str | None, cooldown: Cooldown) -> Backoff:
+    return Backoff(cooldown.max if reason in REJECTED else _first_wait(reason, cooldown), cooldown.max)
+
+
+def backoff_on_site(reason: str | None, cooldown: Cooldown) -> Backoff:
+    if reason == Kind.TARGET_BLOCKED:
+        return Backoff(cooldown.site_base, cooldown.site_max, cooldown.site_max)
+    return Backoff(_first_wait(reason, cooldown), cooldown.max, cooldown.site_max)
+
+
+def _first_wait(reason: str | None, cooldown: Cooldown) -> float:
+    """The probe of a distrusted upstream may give a client a wrong page, so it comes later."""
+    return 6 * cooldown.base if reason in DISTRUSTED else cooldown.base
 
 
 class Cooldowns(Breakers[Upstream]):
@@ -50,8 +69,7 @@ class Cooldowns(Breakers[Upstream]):
             self.set(upstream, Health(detail="enabled by an operator", since=self._env.clock()))
 
     def _backoff(self, reason: str | None) -> Backoff:
-        cooldown = self._env.rules.cooldown
-        return Backoff(cooldown.max if reason in REJECTED else first_wait(reason, cooldown), cooldown.max)
+        return backoff_everywhere(reason, self._env.rules.cooldown)
 
     def _after(self, upstream: Upstream, failure: Failure) -> Health:
         new, rules = super()._after(upstream, failure), self._env.rules

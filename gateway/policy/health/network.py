@@ -50,12 +50,12 @@ class Network:
             return [u for u in self._pool.upstreams.values() if not u.health.disabled_by_operator]
         return [upstream for upstream in self._to_redial if upstream.health.reason in UNREACHABLE]
 
-    def swept(self, failures: dict[Upstream, Failure | None], began: float, *, of_whole_pool: bool) -> None:
+    def swept(
+        self, failures: dict[Upstream, Failure | None], began: float, *, of_whole_pool: bool
+    ) -> dict[Upstream, Failure | None]:
+        """Returns the results that count."""
         if any(failure and failure.blame is Blame.NOBODY for failure in failures.values()):
-            return  # We ran out of descriptors, so the sweep shows nothing.
-        for upstream, failure in failures.items():
-            if failure and upstream.score.proven:  # This spares requests from finding out one by one.
-                self._cooldowns.trip(upstream, failure, began)
+            return {}  # We ran out of descriptors, so the sweep shows nothing.
         if reached := [upstream for upstream, failure in failures.items() if failure is None]:
             self._undo_cooldowns(reached, min(self._connected_at, began - 1))
             self.connected(self._env.clock())
@@ -65,6 +65,7 @@ class Network:
             self.outage = f"local outage: no upstream can be reached, so {either}our own network is down"
             self._env.emit(Notice(self.outage))
         self._to_redial = set()
+        return failures
 
     def is_failing(self) -> bool:
         """Never in a pool of one, which the last resort looks after."""

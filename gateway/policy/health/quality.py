@@ -13,12 +13,12 @@ from math import log
 from gateway.policy.health.blocks import Blocks
 from gateway.policy.health.cooldowns import Cooldowns
 from gateway.policy.health.questions import Questions
-from gateway.policy.health.scores import Scores
 from gateway.policy.model.attempt import Attempt
+from gateway.policy.model.baseline import Baseline
 from gateway.policy.model.breaker import HEALTHY
 from gateway.policy.model.failures import DISTRUSTED, JUDGED_BY_RESULT, Failure, Kind
 from gateway.policy.model.job import Job, Site
-from gateway.policy.model.results import Baseline, Evidence, Page, Question, Signs, Transfer, Trust
+from gateway.policy.model.results import Evidence, Page, Question, Signs, Transfer, Trust, Verdict
 from gateway.policy.model.upstream import Upstream
 
 BROKEN_RATE = 0.85  # A broken upstream is taken to show its sign this often.
@@ -31,27 +31,27 @@ MAX_SITES = 8  # for one upstream's evidence
 
 
 class Quality:
-    def __init__(self, scores: Scores, cooldowns: Cooldowns, blocks: Blocks, questions: Questions) -> None:
-        self._scores, self._cooldowns, self._blocks, self._questions = scores, cooldowns, blocks, questions
+    def __init__(self, cooldowns: Cooldowns, blocks: Blocks, questions: Questions) -> None:
+        self._cooldowns, self._blocks, self._questions = cooldowns, blocks, questions
         self._new_sites = Baseline()
 
     def record(
         self, job: Job, attempt: Attempt, result: Page | Transfer | None, signs: Signs, now: float
-    ) -> Failure | None:
-        """Returns a failure if the result has a fault that the upstream's peers are not showing."""
+    ) -> Verdict | None:
+        """Returns a verdict if the result has a fault that the upstream's peers are not showing."""
         upstream, trust, baseline = attempt.upstream, attempt.upstream.trust, job.site.baseline
         is_trusted = not trust.suspicion and not (trust.by_site and job.site.name in trust.by_site)
         fault, weight = self._rarest(signs.faults, baseline) if signs.faults else ("", 0.0)
         is_notable = weight or signs.oddities or (signs.faults and job.session)
         if is_notable or trust.suspicion or self._questions.is_owed(upstream):
             self._suspect(job, upstream, result, signs, now)
-        failure = None
+        verdict = None
         if not weight:
             self._usual(job, attempt, now)
         elif self._has_witness(job, attempt):
-            failure = self._weigh(job, attempt, fault, weight, now)
+            verdict = self._weigh(job, attempt, fault, weight, now)
         # When several upstreams in a row have a fault, the site may have changed, so all of them count.
-        if is_trusted or (weight and not failure and baseline.last_upstream != upstream.id):
+        if is_trusted or (weight and not verdict and baseline.last_upstream != upstream.id):
             self._learn(baseline, upstream.id, signs)
         # The medians hear from all, or the first upstreams to answer would decide what is usual.
         if isinstance(result, Page):
@@ -62,7 +62,7 @@ class Quality:
             baseline.handshake.add(result.handshake, now)
             if result.received:
                 baseline.size.add(result.received, now)
-        return failure
+        return verdict
 
     def is_distrusted(self, upstream: Upstream, site: Site) -> bool:
         block = self._blocks.get(site.name, upstream.id)
@@ -102,13 +102,15 @@ class Quality:
         """Whether a peer has done better since the upstream's last fault here. In an outage none has."""
         baseline = job.site.baseline if job.site.baseline.results else self._new_sites
         last_fault = (attempt.upstream.trust.by_site or {}).get(job.site.name, Evidence())
-        return baseline.usual_at > last_fault.at and baseline.usual_upstream != attempt.upstream.id
+        usual = baseline.last_usual
+        return (
+            usual is not None and usual.upstream is not attempt.upstream and baseline.usual_at > last_fault.at
+        )
 
-    def _weigh(self, job: Job, attempt: Attempt, fault: str, weight: float, now: float) -> Failure:
+    def _weigh(self, job: Job, attempt: Attempt, fault: str, weight: float, now: float) -> Verdict:
         upstream, trust, site = attempt.upstream, attempt.upstream.trust, job.site
         by_site = trust.by_site = trust.by_site or {}
         if job.session or job.lease or upstream.spec.rotating:
-            self._scores.demote(upstream)
             weight = 0.0
         old = by_site.pop(site.name, Evidence())
         here = by_site[site.name] = Evidence(old.weight + weight, old.faults + 1, now)
@@ -116,26 +118,19 @@ class Quality:
         if len(by_site) > MAX_SITES:
             del by_site[next(iter(by_site))]
 
-        everywhere = weight and trust.evidence >= GUILTY and len(by_site) > 1
+        everywhere = weight > 0 and trust.evidence >= GUILTY and len(by_site) > 1
         count = sum(evidence.faults for evidence in by_site.values()) if everywhere else here.faults
         where = f"{len(by_site)} sites" if everywhere else site.name
         peers = f"{self._rate(fault, site.baseline):.0%} of its peers' results"
         detail = f"it {fault}, as in {count} of its latest results on {where} and {peers}"
         failure = Failure(Kind.BAD_RESULTS, attempt.stage, detail)
-        block = self._blocks.get(site.name, upstream.id)
-        if everywhere or (weight and upstream.health.reason in JUDGED_BY_RESULT):
-            self._scores.failed(upstream)
-            self._cooldowns.trip(upstream, failure, attempt.began)
-        elif here.weight >= GUILTY or (weight and block and block.health.reason == Kind.BAD_RESULTS):
-            self._scores.failed(upstream)
-            self._blocks.add(site.name, upstream.id, failure, attempt.began)
-        return failure
+        return Verdict(failure, weight > 0, here.weight >= GUILTY, everywhere)
 
     def _usual(self, job: Job, attempt: Attempt, now: float) -> None:
         upstream, site = attempt.upstream, job.site
-        site.baseline.usual_upstream, site.baseline.usual_at = upstream.id, now
+        site.baseline.last_usual, site.baseline.usual_at = attempt, now
         if site.baseline.results < NEW_SITE:
-            self._new_sites.usual_upstream, self._new_sites.usual_at = upstream.id, now
+            self._new_sites.last_usual, self._new_sites.usual_at = attempt, now
         if upstream.trust.by_site:
             _forgive(upstream.trust, site.name)
         if upstream.health.reason in JUDGED_BY_RESULT and not upstream.trust.failed_question:

@@ -7,7 +7,6 @@ counts only if most peers answer otherwise, since some vendors say yes to everyt
 from collections import Counter
 from math import inf
 
-from gateway.policy.health.cooldowns import Cooldowns
 from gateway.policy.model.breaker import State
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.estimates import TokenBucket
@@ -20,8 +19,8 @@ ASK_EVERY = 600.0  # An upstream that has answered is left alone for this long.
 
 
 class Questions:
-    def __init__(self, env: Environment, pool: Pool, cooldowns: Cooldowns) -> None:
-        self._env, self._pool, self._cooldowns = env, pool, cooldowns
+    def __init__(self, env: Environment, pool: Pool) -> None:
+        self._env, self._pool = env, pool
         self._budget = TokenBucket(burst=50, per_job=0, per_second=5)
         self._waiting: dict[Upstream, Question] = {}
         self._failed: dict[Upstream, Question] = {}
@@ -69,28 +68,28 @@ class Questions:
 
     def answered(
         self, upstream: Upstream, question: Question, answer: Answer | None, peers: list[Answer]
-    ) -> None:
-        """With no answer, things stay as they were."""
+    ) -> Failure | None:
+        """Returns a failure if the answer was wrong. With no answer, one that has failed before still has."""
         if answer is None:
-            if upstream.trust.failed_question:
-                self._fail(upstream, question, upstream.health.detail or "")
-        elif not answer.is_right and _most_differ(answer, peers):
+            detail = upstream.health.detail or ""
+            return self._fail(upstream, question, detail) if upstream.trust.failed_question else None
+        if not answer.is_right and _most_differ(answer, peers):
             what = f"gave a certificate for {question.site} that does not verify"
             if answer.page:
                 what = f"answered {answer.page.status} for a host that does not exist"
-            self._fail(upstream, question, f"it {what}, unlike its peers")
-        else:
-            self._clear(upstream)
-            if _is_own_error(question, answer.page, peers):
-                upstream.trust.own_error = question.page
+            return self._fail(upstream, question, f"it {what}, unlike its peers")
+        self._clear(upstream)
+        if _is_own_error(question, answer.page, peers):
+            upstream.trust.own_error = question.page
+        return None
 
     def worked(self, upstream: Upstream) -> None:
         upstream.trust.own_error = None
 
-    def _fail(self, upstream: Upstream, question: Question, detail: str) -> None:
+    def _fail(self, upstream: Upstream, question: Question, detail: str) -> Failure:
         upstream.trust.failed_question = self._failed[upstream] = question
         self._has_found_one = True
-        self._cooldowns.trip(upstream, Failure(Kind.WRONG_ANSWER, Stage.RESPONSE, detail), self._env.clock())
+        return Failure(Kind.WRONG_ANSWER, Stage.RESPONSE, detail)
 
     def _clear(self, upstream: Upstream) -> None:
         upstream.trust.failed_question = None

@@ -1,7 +1,8 @@
 """Each upstream's score: whether it is proven, and how quick and reliable it is beside its peers."""
 
+from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.estimates import Median
-from gateway.policy.model.failures import Blame, Stage
+from gateway.policy.model.failures import Stage
 from gateway.policy.model.job import Site
 from gateway.policy.model.upstream import Upstream
 from gateway.policy.pool.upstreams import Pool
@@ -19,7 +20,7 @@ class Scores:
     def worked(self, upstream: Upstream, now: float, *, proof: bool) -> None:
         """A target has answered. An error status is no `proof`, since broken proxies send their own."""
         score = upstream.score
-        score.strikes, score.worked_at = 0, now
+        score.worked_at = now
         score.error_rate *= 0.5
         score.screened = score.screened or None  # A failed screening is out of date.
         self.unsaved.add(upstream)
@@ -47,25 +48,25 @@ class Scores:
             self.demote(upstream)
         self.missed(upstream)
 
-    def succeeded(self, upstream: Upstream) -> None:
-        upstream.score.successes += 1
+    def judged(self, upstream: Upstream, *, served: bool) -> None:
+        """An answer has come whole, or a tunnel has been judged."""
+        upstream.score.strikes = 0
+        if served:
+            upstream.score.successes += 1
 
     def failed(self, upstream: Upstream) -> None:
         upstream.score.failures += 1
         self.demote(upstream)
         self.unsaved.add(upstream)
 
-    def strike(self, upstream: Upstream, blame: Blame) -> int:
-        """Count a witnessed failure, and return how many of its sort there have been in a row."""
-        if blame is Blame.BODY:
-            upstream.score.body_strikes += 1
-            return upstream.score.body_strikes
+    def strike(self, upstream: Upstream) -> int:
+        """Count a witnessed failure, and return how many there have been in a row."""
         upstream.score.strikes += 1
         return upstream.score.strikes
 
     def reset(self, upstream: Upstream) -> None:
         score = upstream.score
-        score.error_rate, score.slowness, score.strikes, score.body_strikes = 0.0, 1.0, 0, 0
+        score.error_rate, score.slowness, score.strikes = 0.0, 1.0, 0
 
     def screened(self, upstream: Upstream, *, alive: bool) -> None:
         upstream.score.screened = alive
@@ -73,8 +74,11 @@ class Scores:
             upstream.score.error_rate = 0.9
         self._pool.changed(upstream)
 
-    def checked(self, upstream: Upstream, now: float, latency: float | None) -> None:
-        upstream.score.checked_at, upstream.score.latency = now, latency or upstream.score.latency
+    def checked(self, attempt: Attempt, now: float) -> None:
+        score = attempt.upstream.score
+        score.checked_at = now
+        if not attempt.failure:
+            score.latency, score.strikes = attempt.elapsed, 0
 
     def median(self, site: Site, stage: Stage) -> Median:
         return site.medians.get(stage) or self.medians[stage]
@@ -93,6 +97,3 @@ class Scores:
         median.add(seconds, now)
         if median.count <= YOUNG:  # The overall median stands in for new sites, so busy ones stay out of it.
             overall.add(seconds, now)
-
-    def delivered(self, upstream: Upstream) -> None:
-        upstream.score.body_strikes = 0

@@ -6,14 +6,17 @@ from math import inf
 from typing import NamedTuple
 
 from gateway.policy.model.attempt import EARLIEST_HEDGE, Attempt, Caller
+from gateway.policy.model.baseline import Baseline
 from gateway.policy.model.estimates import Median, TokenBucket
 from gateway.policy.model.failures import TIMEOUTS, Failure, Kind, Refused, Retry, Stage
 from gateway.policy.model.options import EVERYTHING, NO_OPTIONS, Filter, Options
 from gateway.policy.model.pace import Pace
-from gateway.policy.model.results import Baseline, Outcome
+from gateway.policy.model.results import Outcome
 from gateway.policy.model.rules import NO_RULE, Budget, SiteRule
 from gateway.policy.model.session import Lease, Login, Session
 from gateway.policy.model.upstream import Upstream
+
+DOWN_GAP = 10.0  # between sessions' candidates, while a site fails through several upstreams
 
 
 class Wait(NamedTuple):
@@ -35,10 +38,8 @@ class Site:
     medians: dict[Stage, Median] = field(default_factory=dict)
     hedges: TokenBucket = field(default_factory=partial(TokenBucket, burst=4, per_job=0.02, per_second=0.05))
     last_answer: Attempt | None = None
-    last_whole_body: Attempt | None = None
     failing: tuple[Upstream, ...] = ()  # those that have failed here since its last answer
     recovered_at: float = -inf  # the end of its last outage
-    outage_ended_at: float = -inf  # As `recovered_at`, but on weaker evidence. It keeps sessions in place.
     candidate_failed_at: float = -inf  # when a session last failed here through another upstream too
     pace: Pace = field(default_factory=Pace)
     baseline: Baseline = field(default_factory=Baseline)
@@ -47,6 +48,10 @@ class Site:
     blocks: int = 0
     bytes: int = 0
     cost: float = 0.0
+
+    def seems_down(self, now: float) -> bool:
+        """Several sessions can have broken upstreams at once, but in an outage their candidates fail too."""
+        return len(self.failing) > 2 and now < self.candidate_failed_at + DOWN_GAP
 
     @property
     def usual_wait(self) -> float:

@@ -1,12 +1,11 @@
 """What came of an attempt that was answered, and how the results of a site and an upstream have been."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from gateway.policy.model.estimates import Median
+from gateway.policy.model.failures import Failure
 
 HANDSHAKE_END = 100  # A client ends a TLS 1.3 handshake in fewer bytes than this, and no request fits too.
 
@@ -62,18 +61,13 @@ class Signs(NamedTuple):
     oddities: tuple[str, ...] = ()  # These are only a reason to ask the upstream a question.
 
 
-@dataclass(slots=True)
-class Baseline:
-    """The results of trusted upstreams on one site. Only `health/quality.py` writes it."""
+class Verdict(NamedTuple):
+    """A result has a fault that the upstream's peers are not showing."""
 
-    results: int = 0
-    rates: dict[str, float] = field(default_factory=dict)  # the moving share of results with each sign
-    size: Median = field(default_factory=partial(Median, step=0.15))
-    handshake: Median = field(default_factory=partial(Median, step=0.15))
-    last_upstream: str = ""
-    last_page: Page | None = None
-    usual_upstream: str = ""  # The latest result with no rare fault came through it, at `usual_at`.
-    usual_at: float = -inf
+    failure: Failure
+    is_evidence: bool  # The job could have gone through any upstream, and this one has a single exit.
+    is_enough_here: bool  # with its other faults on this site
+    is_enough_everywhere: bool  # with those on other sites
 
 
 class Evidence(NamedTuple):

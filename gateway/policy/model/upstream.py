@@ -40,7 +40,6 @@ class Score:
     slowness: float = 1.0  # its times, over the median ones for the same sites
     latency: float | None = None
     strikes: int = 0  # witnessed failures in a row
-    body_strikes: int = 0
     worked_at: float = -inf
     checked_at: float = -inf
     successes: int = 0
