@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gateway.policy.affinity.pinning import Pinning
 from gateway.policy.balancer.limits import Limits
-from gateway.policy.health import signs
+from gateway.policy.health import baselines, signs
 from gateway.policy.health.attribution import Attribution
 from gateway.policy.health.quality import Quality
 from gateway.policy.health.questions import Questions
@@ -14,12 +14,13 @@ from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import CloseTunnels
 from gateway.policy.model.failures import Blame, Failure, Kind, Stage
 from gateway.policy.model.job import Job
-from gateway.policy.model.results import Outcome, Page, Signs, Transfer
+from gateway.policy.model.results import NO_SIGNS, Outcome, Page, Transfer, Verdict
 from gateway.policy.model.session import Session
 from gateway.policy.pool.stats import Stats
 
 # A session may be alone on its site, so this counts against its upstream with no peer to compare with.
 TRICKLED = Failure(Kind.BAD_RESULTS, Stage.BODY, "its answer trickled", timed_out=True)
+CUT = Failure(Kind.BAD_RESULTS, Stage.TUNNEL, "the tunnel was cut after the TLS handshake")
 
 
 @dataclass(slots=True)
@@ -38,8 +39,12 @@ class Results:
         now = self.env.clock()
         attempt.took = now - attempt.began
         if not job.outcome:
-            failure = self._record(job, attempt, page, signs.of_page(page, attempt, job), now)
-            self._count(job, attempt, page, failure, now)
+            verdict = self.quality.compare(job, attempt, page, signs.of_page(page, attempt, job), now)
+            baselines.measure_page(job.site.baseline, page, now)
+            fault = self._charge(job, attempt, verdict) if verdict else None
+            self._count(job, attempt, fault, is_lost=not fault and job.is_abandoned(now))
+            if job.session and (attempt.failure or not fault):
+                self._tell_session(job, job.session, attempt, now)
         elif job.session:  # It trickled, but it has come.
             self.pinning.worked(job.session, attempt)
 
@@ -51,11 +56,11 @@ class Results:
     def trickled(self, job: Job, attempt: Attempt, page: Page) -> None:
         """A plain body is taking longer than `slow_after`, and its client may not wait for the rest."""
         found = signs.of_page(page, attempt, job)
-        if signs.SLOW in found.faults and not job.outcome:
+        if signs.TRICKLED in found.faults and not job.outcome:
             now = self.env.clock()
             # If its peers are as slow, what the client gets is not known until the body ends.
-            if failure := self._record(job, attempt, page, found, now):
-                self._count(job, attempt, page, failure, now)
+            if verdict := self.quality.compare(job, attempt, page, found, now):
+                self._count(job, attempt, self._charge(job, attempt, verdict), is_lost=False)
             if job.session:
                 self.pinning.failed(job, job.session, attempt, TRICKLED, now)
 
@@ -68,74 +73,61 @@ class Results:
 
     def transferred(self, job: Job, attempt: Attempt, transfer: Transfer | None) -> None:
         """A tunnel has closed, or reached `slow_after`. Of one that is not TLS, only its answer is known."""
-        now = self.env.clock()
         if job.outcome:
             return
-        found = signs.of_transfer(transfer, attempt, job.site, now) if transfer else signs.NO_SIGNS
-        failure = self._record(job, attempt, transfer, found, now)
-        if not failure and transfer and transfer.cut and not transfer.received:
-            failure = Failure(Kind.BAD_RESULTS, Stage.TUNNEL, "the tunnel was cut after the TLS handshake")
-        if job.session and not failure and transfer and transfer.closed and signs.SLOW in found.faults:
-            self.pinning.failed(job, job.session, attempt, TRICKLED, now)  # Its client has given up.
-        else:
-            self._count(job, attempt, transfer, failure, now)
+        now = self.env.clock()
+        found = signs.of_transfer(transfer, attempt, job.site, now) if transfer else NO_SIGNS
+        verdict = self.quality.compare(job, attempt, None, found, now)
+        fault, is_lost = self._charge(job, attempt, verdict) if verdict else None, False
+        if transfer:
+            baselines.measure_transfer(job.site.baseline, transfer, now)
+            if not (fault or transfer.received):
+                fault, is_lost = (CUT, False) if transfer.cut else (None, job.is_abandoned(now))
+            if job.session and not fault and transfer.closed and signs.TRICKLED in found.faults:
+                self.pinning.failed(job, job.session, attempt, TRICKLED, now)  # Its client has given up.
+                return
+        self._count(job, attempt, fault, is_lost=is_lost)
+        if job.session and fault:
+            self.pinning.failed(job, job.session, attempt, fault, now)
+        elif job.session:
+            self.pinning.worked(job.session, attempt)
 
-    def _record(
-        self, job: Job, attempt: Attempt, result: Page | Transfer | None, found: Signs, now: float
-    ) -> Failure | None:
-        if verdict := self.quality.record(job, attempt, result, found, now):
-            self.attribution.judged(job.site, attempt, verdict)
-        return verdict and verdict.failure
+    def _charge(self, job: Job, attempt: Attempt, verdict: Verdict) -> Failure:
+        self.attribution.judged(job.site, attempt, verdict)
+        return verdict.failure
 
-    def _count(
-        self, job: Job, attempt: Attempt, result: Page | Transfer | None, failure: Failure | None, now: float
-    ) -> None:
-        # Sites fail now and then too, so an error is called the upstream's only once that is distrusted.
-        is_unproven = attempt.failure and not self.quality.is_distrusted(attempt.upstream, job.site)
-        outcome = _outcome(attempt.failure, None if is_unproven else failure)
-        may_be_lost = isinstance(result, Page) or (result is not None and not result.received)
-        if failure or not (may_be_lost and job.is_abandoned(now)):
-            self.stats.answer(job, outcome, failure)
-        if not failure or job.outcome is Outcome.SERVED:
-            self.attribution.scores.judged(attempt.upstream, served=job.outcome is Outcome.SERVED)
-        if job.outcome is Outcome.SERVED:
-            self.questions.worked(attempt.upstream)
-        if failure:
-            self._broken(job, attempt, failure)
-        elif attempt.late:
+    def _count(self, job: Job, attempt: Attempt, fault: Failure | None, *, is_lost: bool) -> None:
+        """An answer `is_lost` if its client had left before it came."""
+        upstream, error = attempt.upstream, attempt.failure
+        is_distrusted = fault is not None and self.quality.is_distrusted(upstream, job.site)
+        outcome = _of_error(error, is_distrusted) if error else Outcome.BROKEN if fault else Outcome.SERVED
+        if not is_lost:
+            self.stats.answer(job, outcome, fault)
+        self.attribution.scores.judged(upstream, served=job.outcome is Outcome.SERVED)
+        if upstream.trust.own_error and outcome is Outcome.SERVED:
+            self.questions.worked(upstream)
+        if fault and outcome is Outcome.BROKEN:
+            self.stats.count(job.site, fault)
+        if is_distrusted:
+            self.env.emit(CloseTunnels(session="", upstreams=frozenset([upstream.id]), only_broken=True))
+        if attempt.late and not fault:
             self.limits.set_late(attempt, False)
-        if job.session and (attempt.failure or not (failure and isinstance(result, Page))):
-            self._tell_session(job, job.session, attempt, None if isinstance(result, Page) else failure, now)
         if attempt.probes:
             self.free_probes(job)
 
-    def _tell_session(
-        self, job: Job, session: Session, attempt: Attempt, failure: Failure | None, now: float
-    ) -> None:
+    def _tell_session(self, job: Job, session: Session, attempt: Attempt, now: float) -> None:
         """A question shows whose an error page is. A priced upstream is asked none, so a candidate must."""
         is_error = job.outcome in (Outcome.SITE_ERROR, Outcome.BROKEN) and not job.server_name
         if attempt.failure and is_error and attempt.upstream.meter.priced:
-            failure = replace(attempt.failure, kind=Kind.BAD_RESULTS)
-        if failure:
-            self.pinning.failed(job, session, attempt, failure, now)
+            self.pinning.failed(job, session, attempt, replace(attempt.failure, kind=Kind.BAD_RESULTS), now)
         else:
             self.pinning.worked(session, attempt)
 
-    def _broken(self, job: Job, attempt: Attempt, failure: Failure) -> None:
-        if job.outcome is Outcome.BROKEN:
-            self.stats.count(job.site, failure)
-        if self.quality.is_distrusted(attempt.upstream, job.site):
-            self.env.emit(
-                CloseTunnels(session="", upstreams=frozenset([attempt.upstream.id]), only_broken=True)
-            )
 
-
-def _outcome(error: Failure | None, fault: Failure | None) -> Outcome:
-    """A 404 and most other 4xx are the site's right answer to that request."""
-    if error is None:
-        return Outcome.BROKEN if fault else Outcome.SERVED
+def _of_error(error: Failure, is_distrusted: bool) -> Outcome:
+    """Sites fail now and then too, so an error is called the upstream's only once that is distrusted."""
     if error.blame is Blame.BLOCK:
         return Outcome.BLOCKED
     if error.status and (error.status >= 500 or error.status in (403, 407)):
-        return Outcome.BROKEN if fault else Outcome.SITE_ERROR
-    return Outcome.SERVED
+        return Outcome.BROKEN if is_distrusted else Outcome.SITE_ERROR
+    return Outcome.SERVED  # A 404 and most other 4xx are the site's right answer to that request.

@@ -103,4 +103,6 @@ def _framed(exchange: Exchange, content: bytes, chunked: bool) -> bytes:
 
 def _page(exchange: Exchange, waited: float) -> Page:
     digest = 0 if exchange.request.server_name else crc32(exchange.content[:DIGESTED])
-    return Page(exchange.head.status, exchange.size, digest, waited, exchange.job.url)
+    return Page(
+        exchange.head.status, exchange.size, digest, waited, exchange.job.url, len(exchange.head.lines)
+    )

@@ -1,5 +1,7 @@
 """What a site's usual results are learned from, and how evidence against an upstream adds up."""
 
+from itertools import cycle, islice
+
 import pytest
 
 from gateway.policy.health import quality
@@ -159,10 +161,36 @@ def test_evidence_is_kept_for_only_a_few_sites(bench, monkeypatch):
 
 
 def test_each_usual_result_takes_away_only_part_of_the_evidence(bench):
+    give(bench, None, bench.upstreams * 50)
     first = fault(bench, 2).upstream
     give(bench, None, [first])
-    fault(bench, 3)
+    fault(bench, 2)
     assert blocked(bench) == [first]
+
+
+def faults_to_cool(bench, host="0.test"):
+    return next(n for n in range(1, 20) if fault(bench, host=host) and blocked(bench, host))
+
+
+def forgive(bench, times, host):
+    for upstream in islice(cycle(bench.upstreams[2:]), times):
+        give(bench, None, bench.upstreams[1:2], host)
+        give(bench, 502, [upstream], host)
+        give(bench, None, [upstream] * 3, host)
+
+
+@pytest.mark.parametrize(("since", "needed"), [(100, 7), (2000, 3)])
+def test_faults_that_peers_got_over_make_it_take_more_until_they_are_forgotten(bench, since, needed):
+    forgive(bench, 20, "0.test")
+    give(bench, None, bench.upstreams[1:2] * since)
+    assert faults_to_cool(bench) == needed
+
+
+@pytest.mark.parametrize(("results", "needed"), [(10, 10), (100, 3)])
+def test_they_count_on_another_site_only_while_that_is_young(bench, results, needed):
+    forgive(bench, 40, "1.test")
+    give(bench, None, bench.upstreams[1:2] * results)
+    assert faults_to_cool(bench) == needed
 
 
 def test_faults_on_two_sites_are_forgiven_by_usual_results_on_any(bench):

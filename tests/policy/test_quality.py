@@ -1,5 +1,6 @@
 """Results against those of peers."""
 
+from functools import partial
 from random import Random
 from types import SimpleNamespace
 
@@ -8,14 +9,15 @@ import pytest
 from gateway.policy.model.breaker import HEALTHY, State
 from gateway.policy.model.events import BlockChanged, CloseTunnels, Transition
 from gateway.policy.model.failures import Kind, Stage
-from gateway.policy.model.results import Outcome, Page, Transfer
+from gateway.policy.model.results import NO_EVIDENCE, Outcome, Page, Transfer
 from gateway.policy.model.upstream import POOR
 from tests.policy.bench import Bench, Request, specs, states
+from tests.policy.crowd import Crowd
 
 FAULTS = {
     "answered 502": lambda request: request.page(502),
     "answered 400": lambda request: request.page(400),
-    "was far slower": lambda request: request.page(waited=2),
+    "trickled": lambda request: request.page(waited=2),
     "carried nothing": lambda request: request.transfer(sent=7, received=0),
     "cut the tunnel,": lambda request: request.transfer(cut=True),
     "cut the tunnel early": lambda request: request.transfer(received=500, cut=True),
@@ -24,7 +26,7 @@ FAULTS = {
 
 
 def good(request, like=""):
-    return request.page() if "answered" in like or like == "was far slower" else request.transfer()
+    return request.page() if "answered" in like or like == "trickled" else request.transfer()
 
 
 def run(bench, how_many, result, sites=1, **request):
@@ -54,13 +56,36 @@ def test_broken_upstreams_are_found_within_300_requests(sign, sites):
     )
 
 
+@pytest.mark.parametrize("sites", [1, 5])
+@pytest.mark.parametrize("clients", [4, 16])
+@pytest.mark.parametrize("patience", [1, 3, 8])
+def test_upstreams_that_trickle_spoil_few_pages_however_long_clients_wait(patience, clients, sites):
+    crowd = Crowd(40, broken=8, seed=patience + clients + sites)
+    crowd.run(partial(crowd.tunnel, patience=patience), clients, 5500, sites)
+    assert (crowd.share_wrong(100) <= 0.05, crowd.share_wrong(4000) < 0.005) == (True, True)
+    assert not crowd.wrongly_cooled
+
+
 @pytest.mark.parametrize("size", [3, 40])
 @pytest.mark.parametrize("sites", [1, 5, 10**6])
 @pytest.mark.parametrize("rate", [0.02, 0.15, 0.4, 0.9])
-def test_errors_that_fall_at_random_seldom_cost_an_upstream(rate, sites, size):
+def test_errors_that_fall_at_random_cost_no_upstream(rate, sites, size):
     bench, random = Bench(specs(size)), Random(1)
     run(bench, 2000, lambda request: request.page(503 if random.random() < rate else None), sites)
-    assert sum(upstream.score.failures for upstream in bench.upstreams) <= 1
+    assert sum(upstream.score.failures for upstream in bench.upstreams) == 0
+
+
+@pytest.mark.parametrize("sites", [1, 5])
+def test_nor_do_they_from_cold_with_many_clients(sites):
+    for seed in range(25):
+        crowd = Crowd(20, broken=0, seed=seed)
+        assert not crowd.run(partial(crowd.page, rate=0.2), 16, 300, sites).wrongly_cooled
+
+
+def test_broken_upstreams_are_still_found_on_a_site_that_errors_at_random():
+    crowd = Crowd(40, broken=8, seed=1)
+    crowd.run(partial(crowd.page, rate=0.2), 1, 1500)
+    assert (set(blocked(crowd)), crowd.wrongly_cooled) == (crowd.broken, [])
 
 
 @pytest.mark.parametrize("size", [2, 3, 40])
@@ -123,12 +148,13 @@ def test_one_fault_of_a_probe_cools_again(bench):
     fault(bench, 2)
     fault(bench, host="1.test")
     bench.wait(61)
-    bench.upstreams[0].trust.evidence = 0
+    bench.upstreams[0].trust.evidence = NO_EVIDENCE
     assert fault(bench).upstream.health.level == 2
 
 
 def test_usual_results_take_the_evidence_away_but_only_on_their_own_site(bench):
     first = bench.upstreams[0]
+    run(bench, 300, Request.page)
     for _ in range(3):
         fault(bench)
         for _ in range(3):
@@ -139,6 +165,17 @@ def test_usual_results_take_the_evidence_away_but_only_on_their_own_site(bench):
         for _ in range(3):
             bench.start(first, host="1.test").page()
     assert (blocked(bench), first.health.state) == ([first], State.ELIGIBLE)
+
+
+def test_two_trickles_are_enough_and_the_first_lowers_the_rank(bench):
+    first = fault(bench, result=FAULTS["trickled"]).upstream
+    assert (first.cost > POOR, blocked(bench)) == (True, [])
+    fault(bench, result=FAULTS["trickled"])
+    assert blocked(bench) == [first]
+
+
+def test_a_quick_fault_leaves_the_rank_alone_so_that_it_is_soon_decided(bench):
+    assert fault(bench).upstream.cost < POOR
 
 
 def test_faults_with_no_better_result_between_count_once(bench):

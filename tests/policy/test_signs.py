@@ -29,6 +29,10 @@ def after(result):
         (Page(200, 1000, 1), Page(200, 1000, 1, waited=6), (1, 0)),
         (Page(200, 1000, 1), Page(200, 3000, 1, waited=6), (0, 1)),
         (Page(404, 9, 1), Page(200, 1000, 1), (0, 0)),
+        (Page(200, 1000, 1, headers=9), Page(200, 1000, 1, headers=8), (0, 0)),
+        (Page(200, 1000, 1, headers=9), Page(200, 1000, 1, headers=7), (0, 1)),
+        (Page(200, 1000, 1, headers=9), Page(200, 1000, 1, headers=11), (0, 1)),
+        (Page(404, 9, 1, headers=9), Page(200, 1000, 1, headers=3), (0, 0)),
         (Page(204, 0, 1), Page(200, 1000, 1), (0, 0)),
     ],
 )
@@ -53,7 +57,10 @@ def test_the_same_page_again_is_no_fault_on_the_same_site_even_one_that_was_forg
         (Transfer(0, 9, 3000, 200, 600, cut=True, closed=True), ("cut the tunnel",)),
         (Transfer(0, 9, 3000, 200, 100, cut=True, closed=True), ("cut the tunnel early",)),
         (Transfer(8, 9, 3000, 200, 100, pieces=9, closed=True), ()),
-        (Transfer(0, 9, 3000, 80, 100, pieces=9, closed=True), (signs.SLOW,)),
+        (Transfer(0, 9, 3000, 80, 100, pieces=9, closed=True), (signs.TRICKLED,)),
+        (Transfer(7, 9, 3000, 200, 100, pieces=9, closed=True), (signs.TRICKLED,)),
+        (Transfer(7, 9, 3000, 200, 600, pieces=9, closed=True), ()),
+        (Transfer(0, 9, 3000, 200, 100, pieces=9), (signs.TRICKLED,)),
         (Transfer(0, 9, 3000, 200, 100), (signs.SLOW,)),
         (Transfer(0, 9, 3000, 200, 2000), ()),
         (Transfer(0, 1, 3000), (signs.SLOW,)),
@@ -76,7 +83,9 @@ def test_a_sites_first_tunnel_is_not_odd_and_an_empty_one_says_nothing_of_its_pa
 def test_until_a_sites_pages_are_known_they_are_taken_to_be_small():
     request = Bench(specs(1)).start().open()
     known = request.attempt, request.job.site
-    assert signs.of_page(Page(200, 1000, 1, waited=2), request.attempt, request.job).faults == (signs.SLOW,)
+    assert signs.of_page(Page(200, 1000, 1, waited=2), request.attempt, request.job).faults == (
+        signs.TRICKLED,
+    )
     assert signs.of_transfer(Transfer(0, 9, 3000, 200, 1000), *known, 9).faults == (signs.SLOW,)
     cut = Transfer(0, 9, 3000, 200, 0, cut=True, closed=True)
     assert signs.of_transfer(cut, *known, 9).faults == (

@@ -10,7 +10,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from gateway.demo.fleet import Mode
+from gateway.demo.fleet import Mode, reply
 
 ONE, SEVERAL = ["site.test"], [f"s{n}.site.test" for n in range(5)]
 PLAIN_FAULTS = (Mode.OWN_PAGE, Mode.TRICKLING, Mode.BARE_502, Mode.BARE_403)
@@ -32,13 +32,13 @@ def untrusted_certificate():
     return context
 
 
-async def count_wrong(gateway, site, hosts, tls, requests, clients=16):
+async def count_wrong(gateway, site, hosts, tls, requests, clients=16, patience=2.5):
     numbers = iter(range(requests))
 
     async def is_right(number):
         host = hosts[number % len(hosts)]
         try:
-            async with asyncio.timeout(2.5):
+            async with asyncio.timeout(patience):
                 return (await gateway.get(site.url(f"/{number}", host, tls))).body == page_of(host)
         except aiohttp.ClientError, OSError:
             return False
@@ -68,8 +68,25 @@ async def test_broken_upstreams_lose_their_traffic(world, mode, tls, hosts):
     assert wrong <= 5, f"{at_first} of the first 300 were wrong, and {wrong} of the next 100"
 
 
+async def test_trickling_tunnels_are_found_though_clients_leave_before_they_are_judged(world):
+    gateway, site, _ = await pool_with(world, Mode.TRICKLING)
+    await count_wrong(gateway, site, SEVERAL, True, 300, patience=1.3)
+    assert await count_wrong(gateway, site, SEVERAL, True, 200, patience=1.3) <= 10
+
+
+async def test_an_own_page_of_the_usual_size_and_speed_is_found_by_its_headers(world):
+    site, upstreams = await world.site(), await world.upstreams(40, round_trip=0.01)
+    site.handler = serve_page
+    for upstream in upstreams[::5]:
+        upstream.next_replies += [reply("200 OK", body=b"%-3200d" % n) for n in range(100)]
+    gateway = await world.gateway(upstreams)
+    await count_wrong(gateway, site, ONE, False, 300)
+    await asyncio.sleep(1)
+    assert await count_wrong(gateway, site, ONE, False, 100) <= 5
+
+
 @pytest.mark.parametrize("status", [403, 502])
-async def test_a_site_that_errors_at_random_seldom_costs_an_upstream(world, status):
+async def test_a_site_that_errors_at_random_costs_no_upstream(world, status):
     site, random = await world.site(), Random(1)
 
     async def sometimes(request):
@@ -79,8 +96,7 @@ async def test_a_site_that_errors_at_random_seldom_costs_an_upstream(world, stat
     gateway = await world.gateway(await world.upstreams(20, round_trip=0.005))
     await count_wrong(gateway, site, ONE, False, 600)
     assert set(await gateway.states()) == {"eligible"}
-    # In about one run of 25, chance gives one upstream as long a run of errors as a broken one has.
-    assert (await gateway.api("/status")).json["blocks"] <= 1
+    assert (await gateway.api("/status")).json["blocks"] == 0
     assert len(site.hits) <= 601  # An upstream whose first two answers are 403 may allow only CONNECT.
 
 

@@ -92,7 +92,7 @@ class Strategies:
         if not score.misses or upstream.health.state is State.PROBE:
             return True
         # One that is being weighed against its peers keeps its turn, so that it is soon decided.
-        halvings = 0 if upstream.trust.evidence else min(score.misses - 1, 5)
+        halvings = 0 if upstream.trust.evidence.weight else min(score.misses - 1, 5)
         return self.limits.attempts - upstream.load.picked >= ready * int(2**halvings)
 
     def choose_ready(self, job: Job, ring: Ring, now: float) -> Upstream | None:

@@ -137,14 +137,19 @@ class Attribution:
                 self.blocks.add(site.name, id, failure, began)
 
     def judged(self, site: Site, attempt: Attempt, verdict: Verdict) -> None:
-        """Three faults in a row are enough if no peer shows them, and it takes more the more peers do.
+        """Three faults in a row are enough if no peer shows them, or two trickles. It takes more the more
+        peers do: about ten on a site that fails a fifth of its requests.
 
         The upstream cools on their site, or everywhere if they came from several. A probe needs only one.
         """
         upstream, block = attempt.upstream, self.blocks.get(site.name, attempt.upstream.id)
-        if not verdict.is_evidence:
+        if (
+            verdict.was_slow or not verdict.is_evidence
+        ):  # Each slow one holds up a client, so they must be rare.
             self.scores.demote(upstream)
-        elif verdict.is_enough_everywhere or upstream.health.reason in JUDGED_BY_RESULT:
+        if not verdict.is_evidence:
+            return
+        if verdict.is_enough_everywhere or upstream.health.reason in JUDGED_BY_RESULT:
             self.scores.failed(upstream)
             self.cooldowns.trip(upstream, verdict.failure, attempt.began)
         elif verdict.is_enough_here or (block and block.health.reason == Kind.BAD_RESULTS):

@@ -3,10 +3,10 @@
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.failures import Blame, Stage
 from gateway.policy.model.job import Job, Site
-from gateway.policy.model.results import Page, Signs, Transfer
+from gateway.policy.model.results import NO_SIGNS, Page, Signs, Transfer
 
-NO_SIGNS = Signs()
-SLOW = "was far slower than a page should be"
+SLOW, TRICKLED = "was far slower than a page should be", "trickled"
+QUICKER = ("was far quicker than its peers",)
 MISSING = (404, 410)
 QUICK = 0.5  # times the usual time. An upstream this quick may not be asking the target at all.
 NOISE = 0.002
@@ -22,7 +22,7 @@ def of_page(page: Page, attempt: Attempt, job: Job) -> Signs:
     elif page.status >= 300 and page.status != 304:
         oddities += (f"answered {page.status}",)
     if page.waited and page.waited > site.slow_after and page.size < 2 * (site.baseline.size.value or SMALL):
-        faults += (SLOW,)
+        faults += (TRICKLED,)
     return Signs(faults, oddities) if faults or oddities else NO_SIGNS
 
 
@@ -30,17 +30,20 @@ def _of_content(page: Page, attempt: Attempt, site: Site) -> tuple[tuple[str, ..
     faults: tuple[str, ...] = ()
     oddities, trust, size = _of_speed(attempt, site), attempt.upstream.trust, page.size
     own, latest, usual_size = trust.last_page, site.baseline.last_page, site.baseline.size.value
-    is_usual_size = usual_size / 2 < size < usual_size * 2
-    if not is_usual_size and usual_size and page.status == 200:
-        oddities += ("gave a page of an unusual size",)
+    is_usual_size, usual_headers = usual_size / 2 < size < usual_size * 2, site.baseline.headers.value
+    if page.status == 200:
+        if usual_size and not is_usual_size:
+            oddities += ("gave a page of an unusual size",)
+        if usual_headers and not usual_headers - 2 < page.headers < usual_headers + 2:
+            oddities += ("gave a page with an unusual number of headers",)
+        if latest and latest.url == page.url and latest.digest != page.digest:
+            oddities += ("gave another page than the last for the same URL",)
     if own and own.digest == page.digest and own.size == size > 0 and page.status < 300:
         # A page that shows the exit's address is the same on many sites too, but has the usual size.
         if not is_usual_size and site.name != trust.last_site:
             faults += ("gave the same page for another site",)
         elif page.url != own.url and (latest is own or not latest or latest.digest != page.digest):
             oddities += ("gave the same page for another URL",)
-    if latest and latest.url == page.url and latest.digest != page.digest and page.status == 200:
-        oddities += ("gave another page than the last for the same URL",)
     return faults, oddities
 
 
@@ -55,10 +58,10 @@ def of_transfer(transfer: Transfer, attempt: Attempt, site: Site, now: float) ->
             faults += ("carried nothing after the TLS handshake",)
         if transfer.cut:
             faults += ("cut the tunnel early" if transfer.received < usual_size / 2 else "cut the tunnel",)
-        elif transfer.is_in_pieces and is_lagging(transfer, site, now - site.slow_after):
-            faults += (SLOW,)  # Its client has given up.
+        elif transfer.is_in_pieces and _was_given_up(transfer, site, usual_size, now):
+            faults += (TRICKLED,)
     elif is_lagging(transfer, site, now - site.slow_after / 2):
-        faults += (SLOW,)
+        faults += (TRICKLED if transfer.is_in_pieces else SLOW,)
     return Signs(faults, oddities) if faults or oddities else NO_SIGNS
 
 
@@ -72,8 +75,14 @@ def is_lagging(transfer: Transfer, site: Site, since: float) -> bool:
     )
 
 
+def _was_given_up(transfer: Transfer, site: Site, usual_size: float, now: float) -> bool:
+    """Whether its client has left an answer that was on course to take longer than `slow_after`."""
+    waited = site.slow_after * min(1, max(1 / 3, transfer.received / usual_size))
+    return is_lagging(transfer, site, now - waited)
+
+
 def _of_speed(attempt: Attempt, site: Site) -> tuple[str, ...]:
-    opening = site.medians.get(Stage.HANDSHAKE)
-    opened_quickly = opening is not None and 0 < attempt.open_time < QUICK * opening.value - NOISE
-    answered_quickly = attempt.answer_time < QUICK * site.usual_wait - NOISE
-    return ("was far quicker than its peers",) if opened_quickly or answered_quickly else ()
+    opening = site.medians.get(Stage.HANDSHAKE) if attempt.open_time else None
+    if opening and attempt.open_time < QUICK * opening.value - NOISE:
+        return QUICKER
+    return QUICKER if attempt.answer_time < QUICK * site.usual_wait - NOISE else ()

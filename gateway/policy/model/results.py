@@ -28,6 +28,7 @@ class Page:
     digest: int  # of its first bytes
     waited: float = 0.0  # for its body
     url: int = 0  # a hash of it
+    headers: int = 0  # the lines of its head
 
 
 @dataclass(slots=True)
@@ -61,6 +62,9 @@ class Signs(NamedTuple):
     oddities: tuple[str, ...] = ()  # These are only a reason to ask the upstream a question.
 
 
+NO_SIGNS = Signs()
+
+
 class Verdict(NamedTuple):
     """A result has a fault that the upstream's peers are not showing."""
 
@@ -68,14 +72,19 @@ class Verdict(NamedTuple):
     is_evidence: bool  # The job could have gone through any upstream, and this one has a single exit.
     is_enough_here: bool  # with its other faults on this site
     is_enough_everywhere: bool  # with those on other sites
+    was_slow: bool
 
 
 class Evidence(NamedTuple):
-    """The rare faults of one upstream on one site."""
+    """The rare faults of one upstream, on one site or on all."""
 
     weight: float = 0.0
     faults: int = 0
     at: float = -inf
+    first_fault: str = ""  # until a usual result follows it
+
+
+NO_EVIDENCE = Evidence()
 
 
 class Question(NamedTuple):
@@ -102,7 +111,7 @@ class Trust:
 
     # `health/quality.py` writes these.
     suspicion: float = 0.0  # from all rare signs
-    evidence: float = 0.0  # from rare faults on all sites
+    evidence: Evidence = NO_EVIDENCE  # on all sites
     by_site: dict[str, Evidence] | None = None
     last_page: Page | None = None
     last_site: str = ""
