@@ -5,7 +5,7 @@ import pytest
 from gateway.policy.affinity import logins
 from gateway.policy.model.events import SessionChanged
 from gateway.policy.model.rules import SiteRule
-from gateway.policy.model.session import Login, Visitor
+from gateway.policy.model.session import Login, Pin, Visitor
 from tests.policy.bench import Bench, specs
 
 
@@ -15,14 +15,14 @@ def bench():
 
 
 def login_of(bench, cookies="", authorization=None, host="site.test"):
-    return bench.engine.logins.find(bench.job(host), authorization, cookies)
+    return bench.engine.logins.find(bench.job(host), authorization, cookies, Pin())
 
 
-def visit(bench, cookies="", sets=(), *, form=b"", path="/", to=(), visitor=None, **request):
+def visit(bench, cookies="", sets=(), *, form=b"", path="/", to=(), visitor=None, token=None, **request):
     """A decrypted request, whose answer sets those cookies and may redirect."""
     logins, visitor = bench.engine.logins, visitor or Visitor(Login("connection,a"))
     probe = bench.job()
-    logins.assign(probe, visitor, path, None, cookies)
+    logins.assign(probe, visitor, path, token, cookies)
     request = bench.start(login=probe.login, server_name="site.test", **request)
     bench.engine.served(request.job, request.attempt)
     if logins.may_change(request.job, visitor):
@@ -112,6 +112,17 @@ def test_a_post_through_an_endpoint_has_an_exit_that_its_login_can_keep():
     bench = Bench(specs(1, username="al[-{session}]"))
     credentials = log_in(bench, "sid=1").attempt.credentials
     assert visit(bench, "sid=1").attempt.credentials == credentials != ("al", "")
+
+
+@pytest.mark.parametrize("client", [None, "Basic app"])
+def test_the_first_token_after_a_post_keeps_its_exit_and_has_connections_of_its_own(bench, client):
+    visitor = Visitor(Login("connection,a"))
+    log_in(bench, "sid=other")
+    post = log_in(bench, visitor=visitor, token=client).attempt
+    visit(bench, visitor=visitor)
+    first, again, other = (visit(bench, visitor=visitor, token=f"Bearer {who}").attempt for who in "aab")
+    assert post.upstream is first.upstream is again.upstream is not other.upstream
+    assert post.exit != first.exit == again.exit
 
 
 def page(bench, url=1, **request):

@@ -5,6 +5,9 @@ A login is an `Authorization` header, or a cookie of one of these kinds. Only ke
 - The site set it in answer to a POST, or in the redirects that followed one.
 - It is a session cookie that a password was sent with, since some sites keep the one they gave before.
 - It renews one of those.
+
+A token comes in the body of an answer, which is not read. So a new `Authorization` takes the exit of the POST
+that came before it on the client's connection.
 """
 
 import re
@@ -39,9 +42,11 @@ class Logins:
         if visitor.is_authenticated or job.site.rule.rotate == "connection":
             job.login = visitor.own_session
         elif job.site.rule.rotate == "auto":
-            job.login = visitor.redirected or self.find(job, authorization, cookies)
+            job.login = visitor.redirected or self.find(job, authorization, cookies, visitor.last_post)
+        if authorization:
+            visitor.last_post = Pin()  # or every account that the connection is used for would share an exit
 
-    def find(self, job: Job, authorization: str | None, cookies: str) -> Login | None:
+    def find(self, job: Job, authorization: str | None, cookies: str, last_post: Pin) -> Login | None:
         """A cookie goes first, since it knows the exit that the login began on."""
         if cookies and self._by_cookie and (known := self._known(job, cookies)):
             # A short one, such as `signed_in=1`, is the same for every account.
@@ -51,7 +56,7 @@ class Logins:
         if not authorization:
             return None
         signer = _SIGNER.search(authorization)
-        return _login(self._hash(job, signer[0] if signer else authorization), Pin())
+        return _login(self._hash(job, signer[0] if signer else authorization), last_post)
 
     def may_change(self, job: Job, visitor: Visitor) -> bool:
         """Whether the cookies that the job's answer sets are worth reading."""
@@ -62,13 +67,18 @@ class Logins:
         self, job: Job, visitor: Visitor, form: bytes, sent: str, answer: Callable[[bytes], list[str]]
     ) -> None:
         """`form` starts the request's body, `sent` has its cookies, and `answer` gives a header's values."""
-        assert job.carrier
+        carrier = job.carrier
+        assert carrier
         received = answer(b"set-cookie")
         may_log_in = job.method == "POST" or visitor.redirected
         renewable = {cookie.partition("=")[0] for cookie in self._known(job, sent)}
         has_password = _PASSWORD.search(form)
         # Digits of its own keep its connections apart from other clients'.
-        pin = Pin(job.carrier.upstream.id, job.carrier.exit or self._env.new_exit())
+        pin = Pin(
+            carrier.upstream.id, carrier.exit if carrier.upstream.changes_exit else self._env.new_exit()
+        )
+        if job.method == "POST":
+            visitor.last_post = pin
         own = filter(_SESSION_COOKIE.match, sent.split(";")) if has_password else ()
         for line in (*own, *received):
             cookie = line.partition(";")[0].strip()

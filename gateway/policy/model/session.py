@@ -39,6 +39,7 @@ class Visitor:
     is_authenticated: bool = False  # A request has logged the connection itself in, as NTLM does.
     redirected: Login | None = None  # Its last request was a step of this login, and was sent on.
     location: str = ""  # where to
+    last_post: Pin = Pin()  # the exit of a POST that may have fetched a token  # noqa: RUF009
 
 
 @dataclass(slots=True)
