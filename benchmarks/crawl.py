@@ -14,6 +14,7 @@ import json
 import sys
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from math import ceil
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -80,16 +81,20 @@ class Setup(NamedTuple):
     env: dict[str, str] | None = None
 
 
-async def intercepting(world: World, upstreams: list[Any], interval: float) -> Setup:
+async def _opening(world: World, upstreams: list[Any]) -> Any:
     """The site bans with a bare 403, which every contender is told to take for a block."""
     rule = {"retry_blocked": True, "block_statuses": [403]}
-    gateway = await world.process(upstreams, intercept=True, target_ca=str(world.ca_file), sites={"*": rule})
+    return await world.process(upstreams, intercept=True, target_ca=str(world.ca_file), sites={"*": rule})
+
+
+async def intercepting(world: World, upstreams: list[Any], interval: float) -> Setup:
+    gateway = await _opening(world, upstreams)
     return Setup({}, {"https_proxy": gateway.proxy, "no_proxy": ""})
 
 
-async def middleware(world: World, upstreams: list[Any], interval: float) -> Setup:
+async def middleware(world: World, upstreams: list[Any], interval: float, *, opened: bool = False) -> Setup:
     rule = {"sites": {"site.test": {"min_interval": interval}}} if interval else {}
-    gateway = await world.process(upstreams, **rule)
+    gateway = await (_opening(world, upstreams) if opened else world.process(upstreams, **rule))
     settings = {
         "DOWNLOADER_MIDDLEWARES": {"gateway.client.scrapy.RotagateMiddleware": 610},
         "ROTAGATE_URL": gateway.proxy,
@@ -116,6 +121,7 @@ async def rotating_proxies(world: World, upstreams: list[Any], interval: float) 
 
 RUNS = {
     "Rotagate with HTTPS opened and no middleware, limit unknown": (intercepting, False),
+    "Rotagate with HTTPS opened and the middleware, limit unknown": (partial(middleware, opened=True), False),
     "Rotagate's middleware, limit unknown": (middleware, False),
     "scrapy-rotating-proxies, limit unknown": (rotating_proxies, False),
     "Rotagate's middleware, `min_interval` at the limit": (middleware, True),

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -22,10 +22,16 @@ POLL_MS = 50
 REDIRECTS = (301, 302, 303, 307, 308)
 
 
+class _Block(NamedTuple):
+    url: str
+    status: int = 0  # It is 0 where only the page's content shows the block.
+    headers: Mapping[str, str] = {}
+
+
 @dataclass(slots=True, eq=False)
 class _Challenge:
     url: str
-    headers: Mapping[str, str]
+    block: _Block
     passed_by: Request | None = None
     timer: asyncio.Task[None] | None = None
 
@@ -52,7 +58,7 @@ class _Watcher(ABC):
         self._challenges: list[_Challenge] = []  # At most one is under way for each site.
         self._current: WeakSet[Request] = WeakSet()  # These were sent since the last report.
         # These are block pages that have not finished loading.
-        self._loading: WeakKeyDictionary[Request, Mapping[str, str]] = WeakKeyDictionary()
+        self._loading: WeakKeyDictionary[Request, _Block] = WeakKeyDictionary()
 
     @property
     def proxy(self) -> Any:
@@ -71,8 +77,8 @@ class _Watcher(ABC):
         request, headers = response.request, response.headers
         if request.service_worker:
             return
-        challenge = self._challenge_at(request.url)
-        if not self._gateway.is_block(request.url, response.status, headers, self._block_statuses):
+        challenge, block = self._challenge_at(request.url), _Block(request.url, response.status, headers)
+        if not self._gateway.is_block(*block, self._block_statuses):
             if challenge and challenge.is_passed_by(response):
                 challenge.passed_by = request
         elif not (_is_page(request) or _is_within(request.url, request.frame.page.url)):
@@ -80,22 +86,22 @@ class _Watcher(ABC):
         elif is_challenge(headers):
             if request in self._current and (not challenge or challenge.passed_by):
                 self._challenges = [other for other in self._challenges if other is not challenge]
-                self._challenges.append(_Challenge(request.url, headers))
+                self._challenges.append(_Challenge(request.url, block))
                 self._time_challenge(context, self._challenges[-1])
         elif _is_page(request):
-            self._loading[request] = headers  # A report closes the tunnel, so the page must arrive first.
+            self._loading[request] = block  # A report closes the tunnel, so the page must arrive first.
         # Until a challenge is passed, the site may refuse whatever else the page asks for.
         elif not challenge:
-            self._on_block(request, headers)
+            self._on_block(request, block)
 
     def _on_end(self, request: Request) -> None:
         self._challenges = [challenge for challenge in self._challenges if challenge.passed_by is not request]
-        if (headers := self._loading.pop(request, None)) is not None:
-            self._on_block(request, headers)
+        if block := self._loading.pop(request, None):
+            self._on_block(request, block)
 
-    def _on_block(self, request: Request, headers: Mapping[str, str]) -> None:
+    def _on_block(self, request: Request, block: _Block) -> None:
         if request in self._current:
-            self._report_soon(request.url, headers)
+            self._report_soon(block)
 
     def _challenge_at(self, url: str) -> _Challenge | None:
         return next((c for c in self._challenges if _is_within(url, c.url) or _is_within(c.url, url)), None)
@@ -105,7 +111,7 @@ class _Watcher(ABC):
         if challenge in self._challenges:
             self._challenges.remove(challenge)
             if not challenge.passed_by and any(_is_within(challenge.url, page.url) for page in context.pages):
-                self._report_soon(challenge.url, challenge.headers)
+                self._report_soon(challenge.block)
 
     @abstractmethod
     def _time_challenge(self, context: Any, challenge: _Challenge) -> None:
@@ -116,16 +122,16 @@ class _Watcher(ABC):
         """
 
     @abstractmethod
-    def _report_soon(self, url: str, headers: Mapping[str, str]) -> None:
+    def _report_soon(self, block: _Block) -> None:
         """Send the report. Requests made before it arrives say nothing of the next address."""
 
     def _forget_address(self) -> None:
         self._current.clear()
         self._challenges = []
 
-    def _send(self, url: str, headers: Mapping[str, str]) -> bool:
+    def _send(self, block: _Block) -> bool:
         self.blocks += 1
-        return self._gateway.report(self.name, url, headers)
+        return self._gateway.move(self.name, *block)
 
 
 class Session(_Watcher):
@@ -148,7 +154,7 @@ class Session(_Watcher):
 
     def report(self, url: str) -> None:
         """Report a block that only the page's content shows."""
-        self._report_soon(url, {})
+        self._report_soon(_Block(url))
 
     def _time_challenge(self, context: sync_api.BrowserContext, challenge: _Challenge) -> None:
         # Playwright runs each event handler in a greenlet of its own, so the program does not wait here.
@@ -158,9 +164,9 @@ class Session(_Watcher):
             context.cookies()
         self._end_challenge(context, challenge)
 
-    def _report_soon(self, url: str, headers: Mapping[str, str]) -> None:
+    def _report_soon(self, block: _Block) -> None:
         self._forget_address()
-        self._send(url, headers)
+        self._send(block)
 
 
 class AsyncSession(_Watcher):
@@ -186,7 +192,7 @@ class AsyncSession(_Watcher):
 
     async def report(self, url: str) -> None:
         """Report a block that only the page's content shows."""
-        self._report_soon(url, {})
+        self._report_soon(_Block(url))
         await self.reported()
 
     async def reported(self) -> None:
@@ -204,9 +210,9 @@ class AsyncSession(_Watcher):
 
         challenge.timer = asyncio.create_task(wait())
 
-    def _report_soon(self, url: str, headers: Mapping[str, str]) -> None:
+    def _report_soon(self, block: _Block) -> None:
         if not self._sending:
-            self._sending = asyncio.create_task(asyncio.to_thread(self._send, url, headers))
+            self._sending = asyncio.create_task(asyncio.to_thread(self._send, block))
             self._sending.add_done_callback(self._on_sent)
 
     def _on_sent(self, _: object) -> None:

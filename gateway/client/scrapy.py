@@ -165,7 +165,7 @@ class RotagateMiddleware:
             session.served(site)
             return response
         if "cached" not in response.flags:
-            if response.status == 429 and not self._is_known_to_gateway(response):
+            if response.status == 429 and not self._gateway.has_judged(response.url, 429, _headers(response)):
                 session.slow_down(site)
             await self._move(session.name, response)
             if self._gateway.strict:  # A report does not free a strict session, and it never expires.
@@ -184,19 +184,10 @@ class RotagateMiddleware:
             load.context.moves += 1  # Pages that began during the report may have used either address.
         return self._retry(request) or response
 
-    def _is_known_to_gateway(self, response: Response) -> bool:
-        """Whether it has dealt with this block already. In HTTPS it lets a session's first challenge by."""
-        if "Rotagate-Request" not in response.headers:  # It came through a tunnel.
-            return False
-        headers = {} if urlparse_cached(response).scheme == "https" else _headers(response)
-        return self._gateway.is_block(response.url, response.status, headers, ())
-
     async def _move(self, session: str, response: Response) -> None:
-        """A report bans the address, which would be wrong where the gateway has only slowed the site down."""
         self._count("blocks")
-        if self._is_known_to_gateway(response):
-            await run_in_thread(self._gateway.end, [session])
-        elif not await run_in_thread(self._gateway.report, session, response.url, _headers(response)):
+        block = response.url, response.status, _headers(response)
+        if not await run_in_thread(self._gateway.move, session, *block):
             self._count("unreported")
 
     async def _retry_later(self, request: Request) -> Request | None:

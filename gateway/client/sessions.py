@@ -78,6 +78,12 @@ class Gateway:
         """Apply the gateway's rule for the site, and the caller's further `statuses`."""
         return status in statuses or bool(block_sign(status, headers, self.rule(url).block_statuses))
 
+    def has_judged(self, url: str, status: int, headers: Mapping[str, str]) -> bool:
+        """Whether the gateway saw this block itself. In HTTPS it lets a session's first challenge by."""
+        if "rotagate-request" not in headers:  # It came through a tunnel.
+            return False
+        return self.is_block(url, status, {} if urlsplit(url).scheme == "https" else headers, ())
+
     def addresses(self, most: int) -> int | None:
         """How many addresses sessions can have, up to `most`. None if that cannot be told."""
         pool = next((option[5:] for option in self._options if option.startswith("pool-")), None)
@@ -87,6 +93,17 @@ class Gateway:
             logger.warning("Blocks may go unreported: %s", error)
             return None
         return None if any(upstream.rotating for upstream in upstreams) else len(upstreams)
+
+    def move(self, session: str, url: str, status: int, headers: Mapping[str, str]) -> bool:
+        """Leave a blocked address. Returns whether the gateway knows of the block.
+
+        A report bans the address, which would be wrong where the gateway has only slowed the site down.
+        """
+        if not self.has_judged(url, status, headers):
+            return self.report(session, url, headers)
+        if not self.strict:
+            self.end([session])
+        return True
 
     def report(self, session: str, url: str, headers: Mapping[str, str]) -> bool:
         """Whether the gateway took the report. Trouble is only logged: a crawl can go on without reports."""

@@ -10,6 +10,7 @@ from playwright.sync_api import sync_playwright
 from gateway.client import Gateway
 from gateway.client.playwright import AsyncSession, Session
 from tests.kit import until
+from tests.proxy.decrypted import intercepting
 from tests.real.browsers import address_seen, chromium, launch_options
 
 
@@ -100,6 +101,20 @@ async def test_ten_contexts_keep_ten_addresses_and_only_a_blocked_one_moves(worl
     assert after[0] not in before
     assert after[1:] == before[1:]
     assert [session.blocks for session in sessions] == [1] + [0] * 9
+
+
+@pytest.mark.parametrize(("options", "moves"), [("", True), ("strict@", False)])
+async def test_a_429_that_the_gateway_has_paced_bans_no_address(world, browser, site, options, moves):
+    gateway = await intercepting(world, await world.upstreams(3))
+    url = gateway.proxy.replace("//", f"//{options}")
+    session = AsyncSession(Gateway(url, session_url=gateway.session_proxy, admin_url=gateway.admin))
+    page = await (await session.new_context(browser, ignore_https_errors=True)).new_page()
+    before = await address_seen(page, site.url(tls=True))
+    await fetch_from(page, site.url("/status/429", tls=True))
+    await until(lambda: session.blocks)
+    await session.reported()
+    assert (await gateway.api("/blocks")).json["total"] == 0
+    assert (await address_seen(page, site.url(tls=True)) != before) == moves
 
 
 async def test_third_party_blocks_move_nothing(browser, site, gateway):

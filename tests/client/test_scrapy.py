@@ -144,6 +144,14 @@ async def test_a_429_that_the_gateway_has_paced_bans_no_address(world, upstreams
     assert (await gateway.api("/status")).json["blocks"] == 0
 
 
+async def test_the_gateways_retries_and_the_middlewares_do_not_multiply(world, upstreams, site):
+    gateway = await intercepting(world, upstreams, sites={"*": {"retry_blocked": True}})
+    requests = [*pages(site, 12), site.url("/status/429", tls=True)]
+    crawled = await crawl(world, gateway, requests, RETRY_ENABLED=False, CONCURRENT_REQUESTS=1)
+    assert crawled.outcomes == {200: 12, 429: 1}
+    assert len(site.hits) <= 12 + 11 + 5
+
+
 async def test_ordinary_errors_are_not_blocks(world, gateway, site):
     crawled = await crawl(world, gateway, [site.url(f"/status/{s}", tls=True) for s in (403, 404, 503)])
     assert (crawled.outcomes, crawled.stats) == ({403: 1, 404: 1, 503: 1}, {})
