@@ -59,7 +59,7 @@ class Gateway:
         self._log = logs.EventLog(self.engine.env)
         self._database = database_at(sources.settings.state, guest=sources.settings.guest)
         self.store = Store(self._database, self.engine)
-        self.dialer = Dialer(self.engine)
+        self.dialer = Dialer(self.engine, most_idle=descriptors // 4)
         self.certificates = Certificates()
         self._ca = CaLoader(self.certificates, authority)
         self.proxy = Proxy(

@@ -10,17 +10,19 @@ from gateway.policy.model.results import Page
 from gateway.proxy.fetch import Fetch
 from gateway.proxy.replies import id_headers
 from gateway.proxy.upload import chunk
+from gateway.upstream.batches import Batches, Step
 from gateway.upstream.exchange import Exchange
 
 DIGESTED = 1024  # Pages of one size are told apart by this many of their first bytes.
 
 
-async def deliver(engine: Engine, fetch: Fetch, exchange: Exchange) -> str | None:
+async def deliver(engine: Engine, batches: Batches, fetch: Fetch, exchange: Exchange) -> str | None:
     """Returns what went wrong, if the body did. The client then sees it cut."""
     job, client, upload, request = fetch.job, fetch.client, fetch.upload, fetch.request
     attempt, body = exchange.attempt, exchange.body
     chunked = body.chunked and client.speaks_http11
     try:
+        await batches.join(Step.DELIVER)
         if upload:
             upload.cancel_continue()
         start = _head(fetch, exchange, chunked) + _framed(exchange, exchange.content, chunked)
@@ -28,6 +30,7 @@ async def deliver(engine: Engine, fetch: Fetch, exchange: Exchange) -> str | Non
         engine.spending.carry(job, attempt, len(start) + len(request.fields) + len(request.body))
         waited = 0.0 if body.done else await _stream(engine, fetch, exchange, chunked)
         engine.results.delivered(job, attempt, _page(exchange, waited))
+        await batches.join(Step.FINISH)
     except Failed as failed:
         engine.failed(job, attempt, fetch.attributed(attempt, failed).failure)
         client.cut(declared=chunked or body.length is not None)

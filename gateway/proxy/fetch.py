@@ -15,6 +15,7 @@ from gateway.proxy.attempts import Race, explained
 from gateway.proxy.front import Client
 from gateway.proxy.services import Services
 from gateway.proxy.upload import Upload
+from gateway.upstream.batches import Step
 from gateway.upstream.exchange import Exchange, Request
 from gateway.upstream.heads import Head
 
@@ -37,16 +38,21 @@ class Fetch:
         job, services = self.job, self._services
         try:
             while True:
-                exchange = self._exchange(services.queue.pick(job) or await services.queue.wait(job))
+                attempt = services.queue.pick(job) or await services.queue.wait(job)
+                try:
+                    await services.dialer.batches.join(Step.SEND)
+                except BaseException:
+                    self._engine.dropped(job, attempt)
+                    raise
+                exchange = self._exchange(attempt)
                 if job.server_name and not exchange.is_open:
                     # This takes three round trips with nothing sent, so it can be hedged.
-                    _, exchange = await Race(services, job, self._open).run(exchange.attempt)
+                    _, exchange = await Race(services, job, self._open).run(attempt)
                 try:
                     return await self._ask(exchange)
                 except Failed as failed:
-                    self._engine.spending.carry(
-                        job, exchange.attempt, exchange.size
-                    )  # It is billed all the same.
+                    # What has come is billed all the same.
+                    self._engine.spending.carry(job, exchange.attempt, exchange.size)
                     self._engine.failed(job, exchange.attempt, failed.failure)
                 except BaseException:
                     self._engine.dropped(job, exchange.attempt)
@@ -106,6 +112,7 @@ class Fetch:
                 await self._hold_back(exchange, is_block=is_block, is_searched=bool(is_searched))
             if is_searched:
                 error = block_in_body(job, exchange.head, exchange.content) or error
+            await self._services.dialer.batches.join(Step.ANSWERED)
         except BaseException:
             exchange.link.abort()
             raise

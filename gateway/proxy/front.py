@@ -204,6 +204,7 @@ class Connection(web.RequestHandler):
     def connection_lost(self, exc: BaseException | None) -> None:
         """A decrypted request runs on after a close, as a plain one does, so that its upstream is judged."""
         self.force_close()
+        self.eof = self.eof or exc is None  # TLS reports an end that has no close_notify only here.
         if not (self.decrypted and self.eof and self._is_owed_an_answer):
             self.cancel()
         self._leave()

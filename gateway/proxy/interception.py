@@ -1,12 +1,10 @@
 """Opening a client's TLS, so that each request inside it becomes a job of its own."""
 
-import asyncio
 import ssl
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from secrets import token_hex
-from typing import cast
 
 from gateway.policy.engine import Engine
 from gateway.policy.model.events import Notice
@@ -18,7 +16,7 @@ from gateway.proxy.hello import FirstBytes, classify, read_hello
 from gateway.proxy.requests import Decrypted, Target, checked_target
 from gateway.tasks import Tasks
 from gateway.upstream.link import Link
-from gateway.upstream.transports import flush
+from gateway.upstream.tls import accept_tls
 
 SILENT_CLIENT = 0.25  # A client that has sent nothing by then may be waiting for the server to speak.
 # Mail, news, LDAP, DNS, FTP, XMPP, AMQP, IRC and MQTT clients start TLS on these, and name no protocol.
@@ -101,7 +99,7 @@ class Interceptor:
 
     async def _handshake(self, client: Link, context: ssl.SSLContext, name: str) -> bool:
         try:
-            await client.in_time(_accept_tls(client, context))
+            await accept_tls(client, context)
         except TimeoutError:
             return False
         except OSError:
@@ -110,21 +108,3 @@ class Interceptor:
                 self._engine.env.emit(Notice(REJECTED.format(name=name)))
             return False
         return True
-
-
-async def _accept_tls(client: Link, context: ssl.SSLContext) -> None:
-    """`start_tls` takes no bytes that have been read already, so the hello is fed to its protocol."""
-    loop, transport, hello = asyncio.get_running_loop(), client.transport, client.take()
-    flush(transport)
-
-    def feed() -> None:
-        if not transport.is_closing():
-            tls = cast(asyncio.BufferedProtocol, transport.get_protocol())
-            memoryview(tls.get_buffer(len(hello)))[: len(hello)] = hello
-            tls.buffer_updated(len(hello))
-
-    loop.call_soon(loop.call_soon, feed)  # That protocol is ready one turn of the loop from now.
-    secured = await loop.start_tls(transport, client, context, server_side=True)
-    if secured is None:
-        raise ConnectionResetError("the client has gone")
-    client.transport = secured

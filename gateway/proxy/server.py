@@ -27,6 +27,7 @@ from gateway.proxy.unused import UnusedTunnels
 from gateway.proxy.upload import FORM
 from gateway.proxy.username import check_pool_names
 from gateway.tasks import Tasks
+from gateway.upstream.batches import Step
 from gateway.upstream.dialer import Dialer
 from gateway.upstream.exchange import Request
 from gateway.upstream.link import Link
@@ -60,7 +61,6 @@ class Proxy:
         self.standby = StandbyTunnels(dialer, self.tasks, limit=min(1024, descriptors // 8))
         self._services = Services(engine, dialer, self.queue, self.standby, unused, self.tasks)
         self._idle = dialer.idle
-        self._idle.limit = min(4096, descriptors // 4)
         self._fetching: dict[Job, Client] = {}
         self._handshakes: dict[Link, None] = {}  # SOCKS and TLS. The oldest is first, and is dropped first.
         self._servers: list[asyncio.Server] = []
@@ -214,7 +214,7 @@ class Proxy:
         return self._fetch(job, client, request)
 
     async def _fetch(self, job: Job, client: Client, request: Request) -> None:
-        engine, content, message = self._engine, client.content, client.message
+        engine, batches, content, message = self._engine, self._dialer.batches, client.content, client.message
         job.url, job.server_name = hash(request.url), request.server_name
         job.repeatable = message.method in REPEATABLE and content.at_eof() and not message.chunked
         if not job.repeatable and content.is_eof() and not message.chunked:
@@ -225,6 +225,7 @@ class Proxy:
             if job.options.lease:
                 await self.queue.find_lease(job.options.lease)
             engine.admit(job, client.connection)
+            await batches.join(Step.PICK)
             exchange = await fetch.run()
             if self._draining:
                 client.keep_alive = False
@@ -233,7 +234,7 @@ class Proxy:
             if decrypted and engine.logins.may_change(job, decrypted.visitor):
                 form = fetch.upload.start if fetch.upload else request.body[:FORM]
                 engine.logins.note(job, decrypted.visitor, form, client.cookies, exchange.head.values)
-            error = await deliver(engine, fetch, exchange)
+            error = await deliver(engine, batches, fetch, exchange)
             if job.status == 101:
                 self.tunnels.relay(job, exchange.attempt, client.detach(), exchange.link)
                 upgraded = True

@@ -16,12 +16,14 @@ from gateway.policy.model.job import Job
 from gateway.policy.model.spec import SCHEMES, Spec
 from gateway.policy.model.upstream import Account
 from gateway.upstream.alarms import Alarms
+from gateway.upstream.batches import Batches, Step
 from gateway.upstream.connect_only import ConnectOnly
 from gateway.upstream.diagnosis import NETWORK_ERRORS, diagnose
 from gateway.upstream.heads import BadReply
 from gateway.upstream.idle import IdleLinks
 from gateway.upstream.link import Link
 from gateway.upstream.protocols import protocol_of
+from gateway.upstream.tls import connect_tls
 
 DNS_LIFE = 30.0
 MAX_NAMES = 10_000
@@ -29,15 +31,15 @@ MAX_ADDRESSES_PER_NAME = 3
 
 
 class Dialer:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, most_idle: int = 0) -> None:
         self.engine = engine
         self._loop = asyncio.get_running_loop()
-        self.alarms = Alarms()
+        self.alarms, self.batches = Alarms(), Batches()
         self._names: dict[str, tuple[float, list[str]]] = {}
         self.own: dict[int, str] = {}  # This maps each port that the gateway listens on to its host.
         self.admin_port: int | None = None
         self._target_ca: str | None = None
-        self.idle = IdleLinks()
+        self.idle = IdleLinks(most_idle)
         self.connect_only = ConnectOnly()
         self.logins_tried: WeakSet[Account] = WeakSet()  # These have had a 407 checked with a tunnel.
 
@@ -127,13 +129,7 @@ class Dialer:
         self, job: Job, attempt: Attempt, link: Link, host: str, context: ssl.SSLContext
     ) -> None:
         try:
-            if link.eof or link.buffer:
-                raise ConnectionResetError("it closed or spoke before the TLS handshake")
-            secured = await link.in_time(
-                self._loop.start_tls(link.transport, link, context, server_hostname=host)
-            )
-            assert secured
-            link.transport = secured
+            await connect_tls(link, context, host)
         except BaseException as error:
             link.abort()
             if isinstance(error, OSError | UnicodeError):
@@ -141,8 +137,7 @@ class Dialer:
             raise
 
     async def _dial(self, link: Link, address: str, port: int) -> None:
-        # One turn's connects are made together, for the reason that `write_soon` gives.
-        await asyncio.sleep(0)
+        await self.batches.join(Step.CONNECT)
         try:
             await self._loop.create_connection(lambda: link, address, port)
         except OSError as error:

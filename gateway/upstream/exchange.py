@@ -38,7 +38,6 @@ class Exchange:
         "_may_resend",
         "_route",
         "_tunnelled",
-        "_was_idle",
         "attempt",
         "body",
         "content",
@@ -58,7 +57,7 @@ class Exchange:
     def __init__(self, dialer: Dialer, job: Job, attempt: Attempt, request: Request) -> None:
         self._dialer, self.job, self.attempt, self.request = dialer, job, attempt, request
         self._echo: EchoFilter | None = None
-        self.is_open = self._was_idle = False
+        self.is_open = False
         self.content = b""  # The caller keeps the start of the body here, until it sends that on.
         self.size, self.moved_at = 0, 0.0  # of the body so far
         upstream = attempt.upstream
@@ -124,13 +123,12 @@ class Exchange:
 
     def use(self, link: Link) -> None:
         """Take a connection that has been open for a while."""
-        self.link, self.is_open, self._was_idle = link, True, True
+        self.link, self.is_open, link.was_reused = link, True, True
         link.wait_until(self.due)
 
     async def open(self) -> None:
         """Make a new connection. Raises `Failed`."""
         job, attempt, dialer = self.job, self.attempt, self._dialer
-        self._was_idle = False
         attempt.enter(Stage.CONNECT, time.monotonic())
         if not self._tunnelled:
             self.link = await dialer.connect(job, attempt)
@@ -196,7 +194,7 @@ class Exchange:
             failure = refusal(attempt, self.head, to_connect=False) or self._echoed()
         except NETWORK_ERRORS as error:
             link.abort()
-            if not (self._was_idle and isinstance(error, EOFError | ConnectionError) and self._has_time()):
+            if not (link.was_reused and isinstance(error, EOFError | ConnectionError) and self._has_time()):
                 raise Failed(await self._attributed(diagnose(job, attempt, error))) from None
             if job.repeatable:  # It was closed while idle, which is no fault and costs no attempt.
                 return await self._resend(interim)
@@ -317,7 +315,7 @@ class Exchange:
         is_clean = not attempt.sent or (self.head.keep_alive and self.body.done and not self.body.surplus)
         is_wanted = not attempt.exit or job.session or job.lease or job.login
         if reusable and self._route and is_clean and is_wanted and attempt.upstream.may_keep_idle:
-            self._dialer.idle.put(self._route, attempt.upstream, self.link, was_reused=self._was_idle)
+            self._dialer.idle.put(self._route, attempt.upstream, self.link)
         else:
             self.link.abort()
 

@@ -20,20 +20,23 @@ class Link(asyncio.Protocol):
         "buffer",
         "eof",
         "error",
+        "idle_since",
         "raw",
         "transport",
         "waiter",
+        "was_reused",
     )
 
     transport: asyncio.Transport
-    # Reading is paused beneath any TLS, since uvloop's TLS drops what it still holds when the peer closes.
+    # Reading is paused beneath any TLS, since that drops what it still holds when the peer closes.
     raw: asyncio.Transport
+    idle_since: float
 
     def __init__(self, alarms: Alarms, due: Due = never) -> None:
         self._loop = alarms.loop
         self.alarm: Alarm | None = Alarm(alarms, due, self._time_out)
         self.buffer = b""
-        self.eof = False
+        self.eof = self.was_reused = False
         self.error: BaseException | None = None
         self.waiter: asyncio.Future[None] | None = None
         self._drained: asyncio.Future[None] | None = None  # It exists only while writing is paused.

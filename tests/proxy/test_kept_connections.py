@@ -236,7 +236,7 @@ async def test_a_login_whose_cookie_came_before_its_password_keeps_an_exit(world
 
 
 async def test_past_the_cap_the_oldest_kept_tls_connection_is_closed(world, monkeypatch):
-    monkeypatch.setattr("gateway.upstream.idle.MAX_SECURED", 3)
+    monkeypatch.setattr("gateway.upstream.idle.MAX_IDLE", 12)
     upstreams, site = await world.upstreams(2), await world.site()
     scraper = Scraper(world, await intercepting(world, upstreams))
     for number in range(8):

@@ -1,0 +1,58 @@
+"""Starting TLS on a link, as its client or as its server."""
+
+import asyncio
+import ssl
+from typing import Any, cast
+
+import aiofastnet
+
+from gateway.upstream.link import Link
+from gateway.upstream.transports import flush
+
+BUFFER = 4 * (16 * 1024 + 64)  # Each connection has two, which hold this many whole records.
+
+
+async def connect_tls(link: Link, context: ssl.SSLContext, server_name: str) -> None:
+    if link.eof or link.buffer:
+        raise ConnectionResetError("it closed or spoke before the TLS handshake")
+    await link.in_time(_start(link, context, server_name))
+
+
+async def accept_tls(link: Link, context: ssl.SSLContext) -> None:
+    """`start_tls` takes no bytes that have been read already, so the hello is fed to its protocol."""
+    loop, transport, hello = asyncio.get_running_loop(), link.transport, link.take()
+    flush(transport)
+
+    def feed() -> None:
+        if transport.is_closing():
+            return
+        tls = transport.get_protocol()
+        if isinstance(tls, asyncio.BufferedProtocol):
+            memoryview(tls.get_buffer(len(hello)))[: len(hello)] = hello
+            tls.buffer_updated(len(hello))
+        else:
+            cast(asyncio.Protocol, tls).data_received(hello)
+
+    loop.call_soon(loop.call_soon, feed)  # That protocol is ready one turn of the loop from now.
+    await link.in_time(_start(link, context, None))
+
+
+async def _start(link: Link, context: ssl.SSLContext, server_name: str | None) -> None:
+    loop = asyncio.get_running_loop()
+    loop.set_exception_handler(_report)
+    link.transport = await aiofastnet.start_tls(
+        loop,
+        link.transport,
+        link,
+        context,
+        server_side=server_name is None,
+        server_hostname=server_name,
+        ssl_incoming_bio_size=BUFFER,
+        ssl_outgoing_bio_size=BUFFER,
+    )
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """aiofastnet reports a close during the handshake as a bug, besides raising it from `start_tls`."""
+    if context.get("exception") is not ConnectionResetError:
+        loop.default_exception_handler(context)
