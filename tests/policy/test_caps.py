@@ -71,12 +71,32 @@ def test_unmarked_refusals_show_a_cap_only_in_a_row_while_the_site_is_up(
 ):
     bench, requests, vendor = busy(13)
     bench.wait(0 if site_answered else 2)
-    for request in requests[0], requests[3]:
+    for request in requests[-1], requests[-4]:
         request.fail(Kind.TUNNEL_REFUSED, status=status)
     if accepted_between:
         requests[2].open()
-    requests[1].fail(Kind.TUNNEL_REFUSED, status=status)
+    requests[-3].fail(Kind.TUNNEL_REFUSED, status=status)
     assert vendor.cap == cap
+
+
+@pytest.mark.parametrize(("refused", "cap"), [(34, 34), (4, 29)])
+def test_the_cap_leaves_out_connections_that_began_later_up_to_a_quarter(refused, cap):
+    _, requests, vendor = busy(40)
+    requests[refused].fail(Kind.PROXY_THROTTLED)
+    assert vendor.cap == cap
+
+
+@pytest.mark.parametrize("connections", [12, 3])
+def test_one_unmarked_refusal_among_many_connections_is_retried_and_pauses_standbys(connections):
+    bench, requests, vendor = busy(connections, 1)
+    for request in requests[:-1]:
+        request.open(0)
+    refused, may_be_cap = requests[-1].fail(Kind.TUNNEL_REFUSED, status=403), connections > 8
+    assert (bool(bench.engine.search.once_more(refused.job, bench.now)), vendor.cap) == (may_be_cap, inf)
+    for is_paused in may_be_cap, False:
+        standby = bench.engine.standby.pick(bench.engine.new_job("CONNECT", "site.test", 443))
+        assert (standby is None) == is_paused
+        bench.wait(11)
 
 
 def test_hedges_leave_the_last_connections_to_requests():
@@ -105,7 +125,7 @@ def test_a_vendor_that_refuses_one_site_has_no_cap():
 def test_hang_ups_show_a_cap_only_within_an_account_or_at_a_lone_endpoint(login, ports, cap):
     bench = Bench([Spec("http", "192.0.2.0", port, login) for port in range(ports)])
     bench.prove(host="site.test")
-    for request in [bench.start() for _ in range(13)][:3]:
+    for request in [bench.start() for _ in range(13)][-3:]:
         request.fail(Kind.BAD_REPLY, unclear=True)
     assert bench.upstreams[0].vendor.cap == cap
 
@@ -123,7 +143,7 @@ def test_hang_ups_show_a_cap_only_within_an_account_or_at_a_lone_endpoint(login,
 )
 def test_which_refusals_show_a_cap(connections, kind, details, cap):
     _, requests, vendor = busy(connections, 1)
-    for request in requests[:3]:
+    for request in requests[-3:]:
         request.fail(kind, **details)
     assert (vendor.cap, vendor.is_wary) == (cap, cap < inf)
 
@@ -131,6 +151,6 @@ def test_which_refusals_show_a_cap(connections, kind, details, cap):
 def test_a_slow_site_is_up_from_its_answer_on():
     _, requests, vendor = busy(14, 1)
     requests.pop().succeed(seconds=3)
-    for request in requests[:3]:
+    for request in requests[-3:]:
         request.fail(Kind.TUNNEL_REFUSED, status=503)
     assert vendor.cap == 10

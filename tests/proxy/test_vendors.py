@@ -14,6 +14,13 @@ from tests.kit import until
 
 THREADS_EXHAUSTED = reply("407 THREADS_EXHAUSTED")
 LOGIN = ("alice", "a-long-password")
+CAP_REFUSALS = {
+    "429": reply("429 Too Many Requests"),
+    "407": THREADS_EXHAUSTED,
+    "403": reply("403 Forbidden"),
+    "503": reply("503 Unavailable"),
+    "hang-up": b"",
+}
 MARKED = {
     "Oxylabs 500": reply("500 Internal Server Error", "X-Error-Description: Something went wrong"),
     "Oxylabs 429": reply("429 Too Many Requests", "X-Error-Description: Too many requests"),
@@ -43,9 +50,9 @@ async def load(gateway, url, clients, each):
 
 
 @pytest.mark.parametrize("endpoints", [1, 10])
-@pytest.mark.parametrize("status", ["429 Too Many Requests", "503 Unavailable", "407 THREADS_EXHAUSTED"])
-async def test_a_hidden_cap_is_learned(world, endpoints, status):
-    site, cap = await world.site(), ConnectionCap(32, reply(status))
+@pytest.mark.parametrize("refusal", CAP_REFUSALS)
+async def test_a_hidden_cap_is_learned(world, endpoints, refusal):
+    site, cap = await world.site(), ConnectionCap(32, CAP_REFUSALS[refusal])
     gateway = await world.gateway(await world.upstreams(endpoints, cap=cap, login=LOGIN, round_trip=0.02))
     statuses = await load(gateway, site.url(tls=True), 30, 20)
     assert statuses[200] >= 597, statuses

@@ -1,6 +1,6 @@
 """Learning how many connections a vendor allows, which many do not say.
 
-A refusal while many are open sets the cap to the number that are left. After a quiet spell it is raised, by
+A refusal while many are open sets the cap to the number that were open. After a quiet spell it is raised, by
 twice as much each time, until a refusal sets it again. It is forgotten after ten minutes without one.
 """
 
@@ -38,9 +38,11 @@ class Caps:
             return failure
         # An endpoint that refuses again while it has nothing open has a fault of its own.
         is_faulty = upstream.id in vendor.refused_by and upstream.load.active == 1
-        is_repeated, others = len(vendor.refused_by) > 1, vendor.active + vendor.idle - 1
+        is_repeated, others = len(vendor.refused_by) > 1, _others_open(vendor, attempt)
         vendor.refused_by = (upstream.id, *vendor.refused_by[:7])
         shows_cap = not is_faulty and others >= (FEWEST if is_throttle else FEWEST_UNMARKED)
+        if shows_cap:
+            vendor.doubted_at = now
         if not is_throttle and not (shows_cap and is_repeated):
             return failure
         is_first, vendor.refused_at = not vendor.is_wary, now
@@ -62,6 +64,12 @@ class Caps:
             elif now >= vendor.raise_at and vendor.active >= vendor.cap:
                 vendor.cap += vendor.step
                 vendor.step, vendor.raise_at = 2 * vendor.step, now + NEXT_RAISE
+
+
+def _others_open(vendor: Vendor, attempt: Attempt) -> int:
+    """Those that began after the attempt had no part in its refusal, though a few may have overtaken it."""
+    before = max(attempt.vendor_load, 3 * vendor.active // 4) if attempt.vendor_load else vendor.active
+    return min(before, vendor.active) + vendor.idle - 1
 
 
 def _may_be_a_cap(job: Job, upstream: Upstream, failure: Failure, now: float) -> bool:

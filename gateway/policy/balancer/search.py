@@ -189,8 +189,8 @@ def _may_do_better(attempt: Attempt) -> bool:
         return attempt.upstream.may_rotate
     if attempt.upstream.spec.rotating:
         return failure.blame in (Blame.UNCLEAR, Blame.BODY, Blame.BLOCK)
-    if failure.kind is Kind.TUNNEL_REFUSED and failure.status:
-        return failure.status >= 500
+    if failure.kind is Kind.TUNNEL_REFUSED and failure.status:  # A 403 may be a hidden cap's.
+        return failure.status >= 500 or attempt.upstream.vendor.doubted_at >= attempt.began
     return attempt.upstream.is_lone and failure.blame in (Blame.UNCLEAR, Blame.BODY, Blame.BLOCK)
 
 

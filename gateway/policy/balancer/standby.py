@@ -11,6 +11,7 @@ from gateway.policy.pool.upstreams import Pool
 
 LIFE = 3.0  # This is under the time that servers give a client to say hello.
 RAMP = 3
+PAUSE = 10.0  # after one refusal that may have been a cap's
 
 
 @dataclass(slots=True)
@@ -44,9 +45,9 @@ class Standby:
         limit, vendor = upstream.spec.max_connections, upstream.vendor
         crowded = limit and 2 * (upstream.load.active + 1) > self.search.env.share_of(limit)
         # An account may have a cap that it does not state, so its standbys grow a few at a time.
-        is_too_soon = upstream.account and vendor.active >= vendor.most_accepted + RAMP
+        is_near_cap = vendor.active >= vendor.most_accepted + RAMP or job.began < vendor.doubted_at + PAUSE
         is_well = upstream.score.proven and upstream.standing is Standing.READY and not vendor.is_wary
-        if crowded or is_too_soon or upstream.meter.priced or not is_well:
+        if crowded or (upstream.account and is_near_cap) or upstream.meter.priced or not is_well:
             return None
         self.opened += 1
         return self.search.limits.begin(job, upstream, Role.STANDBY)

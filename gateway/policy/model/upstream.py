@@ -65,6 +65,7 @@ class Vendor(Load):
     most_accepted: int = 0  # the most connections that it has been seen to have open at once
     refused_by: tuple[str, ...] = ()  # the upstreams that have refused since one last accepted
     refused_at: float = -inf  # It is forgotten along with the cap.
+    doubted_at: float = -inf  # when it last gave a refusal that may have been a cap's
     raise_at: float = inf
     step: int = 1
 
