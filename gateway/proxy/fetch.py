@@ -57,6 +57,9 @@ class Fetch:
                 except BaseException:
                     self._engine.dropped(job, exchange.attempt)
                     raise
+                if self.client.connection.eof:
+                    await self.client.check_is_waiting()
+                    job.note_half_closed()
         except Refused as refused:
             if self._last_block:
                 return self._last_block  # The site's own answer tells the client more than our error would.
@@ -71,7 +74,7 @@ class Fetch:
                 upload.problem = Refused(408, "the client stopped sending the request's body")
             if upload.problem and attempt.stage is Stage.RESPONSE:
                 raise upload.problem
-        # A request that cannot be sent again gets no witness of its own, and may just be a slow one.
+        # A request that cannot be sent again is often a slow one, so its client's leaving shows little.
         left = self.client.connection.eof and failure.timed_out and not self.job.repeatable
         if (left and attempt.upstream.score.proven) or (upload and upload.problem):
             return Failed(Failure(Kind.CLIENT_GONE, failure.stage, failure.detail))
@@ -94,7 +97,7 @@ class Fetch:
         job, client, engine, attempt = self.job, self.client, self._engine, exchange.attempt
         if not exchange.is_open:
             await exchange.open()
-        if client.connection.transport is None and not job.pending:
+        if client.connection.transport is None:
             exchange.close()
             raise ConnectionResetError("the client has gone")
         exchange.send()

@@ -29,6 +29,8 @@ from gateway.upstream.transports import close, flush, half_close, write_soon
 MAX_HEAD = 128 * 1024
 HEAD_TIME = 10.0  # It runs from the connect for a first request, and from the first byte for later ones.
 KEEP_ALIVE = 120.0
+RESET_TIME = 0.25  # for a closed socket's reset to come back
+_RESPONSE_START = b"HTTP/1."
 _RESET = struct.pack("ii", 1, 0)
 
 
@@ -40,6 +42,7 @@ class Client:
     ) -> None:
         self.message, self.content, self.connection = message, content, connection
         self.keep_alive = not message.should_close
+        self._sent_ahead = 0  # bytes of `_RESPONSE_START`
 
     @property
     def speaks_http11(self) -> bool:
@@ -58,11 +61,28 @@ class Client:
         transport = self.connection.transport
         if transport is None or transport.is_closing():
             raise ConnectionResetError("the client has gone")
+        if self._sent_ahead:
+            data, self._sent_ahead = data[self._sent_ahead :], 0
         if is_whole and self.keep_alive:
             write_soon(self.connection.loop, transport, data)
         else:
             flush(transport)
             transport.write(data)
+
+    async def check_is_waiting(self) -> None:
+        """Raises `ConnectionError` if the client has closed its socket, and not just its sending side.
+
+        Only a write tells them apart, since a closed socket answers it with a reset. Every response starts
+        alike, so one of those bytes can go ahead of the rest.
+        """
+        transport = self.connection.transport
+        if transport and not self.gone and self._sent_ahead < len(_RESPONSE_START):
+            flush(transport)
+            transport.write(_RESPONSE_START[self._sent_ahead : self._sent_ahead + 1])
+            self._sent_ahead += 1
+            await asyncio.sleep(RESET_TIME)
+        if not transport or self.gone or _was_reset(transport):
+            raise ConnectionResetError("the client has gone")
 
     async def drain(self, seconds: float) -> None:
         try:
@@ -86,6 +106,10 @@ class Client:
         """Take the connection from aiohttp, with any bytes that followed the request."""
         self.keep_alive = False
         return self.connection.detach(self.content.read_nowait())
+
+
+def _was_reset(transport: asyncio.Transport) -> bool:
+    return bool(transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
 
 class _Tail:

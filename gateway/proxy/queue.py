@@ -71,7 +71,7 @@ class Queue:
 
     def pick(self, job: Job) -> Attempt | None:
         """The job's next attempt, if it need not wait. Raises `ConnectionError` if its client has left."""
-        if job.attempts and not job.is_wanted(time.monotonic()):
+        if job.attempts and job.is_abandoned(time.monotonic()):
             raise ConnectionResetError("the client has gone")
         if self._lines:
             resource, need = self._engine.waiting.needs(job)
@@ -193,7 +193,7 @@ class Queue:
         """If not, the job leaves the line."""
         turn = line.waiters[job]
         if not turn.done():
-            if job.is_wanted(time.monotonic()):
+            if not job.is_abandoned(time.monotonic()):
                 return True
             turn.set_exception(ConnectionResetError("the client has gone"))
         line.left_at = time.monotonic()

@@ -1,6 +1,7 @@
 """Who is charged for a failure."""
 
 from math import inf
+from types import SimpleNamespace
 
 import pytest
 
@@ -123,6 +124,48 @@ def test_another_job_is_a_witness_if_it_began_meanwhile(bench, began_later, char
     (bench.start(second) if began_later else earlier).succeed()
     request.fail(Kind.TUNNEL_REFUSED).finish("failed")
     assert first.score.failures == charged
+
+
+def leave(bench, upstream, url=1):
+    """A request whose client has closed."""
+    return bench.start(upstream, client=SimpleNamespace(eof=True), url=url).send()
+
+
+def time_out(request, seconds=5):
+    return request.fail(Kind.RESPONSE_TIMEOUT, seconds, timed_out=True).finish("gone").upstream.score
+
+
+@pytest.mark.parametrize(("url", "eof", "charged"), [(1, True, 1), (2, True, 0), (2, False, 1)])
+def test_once_its_client_has_left_only_the_same_page_is_a_witness_to_a_timeout(bench, url, eof, charged):
+    first, second, _ = bench.upstreams
+    request = leave(bench, first)
+    request.job.client.eof = eof
+    bench.start(second).page(url=url)
+    score = time_out(request)
+    assert (score.failures, score.error_rate > 0) == (charged, True)
+
+
+@pytest.mark.parametrize(("between", "charged"), [([1], 1), ([], 0), ([0, 1], 0)])
+def test_any_answer_between_two_such_timeouts_is_a_witness_to_the_second(bench, between, charged):
+    time_out(leave(bench, bench.upstreams[0]))
+    for number in between:
+        bench.start(bench.upstreams[number]).succeed()
+    assert time_out(leave(bench, bench.upstreams[0])).failures == charged
+
+
+def test_such_timeouts_that_overlap_count_as_one_from_the_first(bench):
+    first, second, _ = bench.upstreams
+    requests = [leave(bench, first) for _ in range(2)]
+    time_out(requests[0])
+    later = leave(bench, first)
+    bench.start(second).succeed()
+    assert [time_out(request, 1).failures for request in (requests[1], later)] == [0, 1]
+
+
+def test_a_retry_that_is_nearly_as_slow_clears_the_upstream_though_its_client_has_half_closed(bench):
+    first, second, _ = bench.upstreams
+    leave(bench, first).fail(Kind.RESPONSE_TIMEOUT, 5, timed_out=True).next(second).succeed(seconds=4)
+    assert first.score.error_rate == 0
 
 
 def test_an_upstream_is_no_witness_against_itself(bench):

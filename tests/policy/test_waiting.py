@@ -155,26 +155,9 @@ def test_a_close_is_taken_for_a_half_close_until_the_job_has_queued_or_is_a_seco
     job = bench.job(client=SimpleNamespace(eof=eof))
     if queued:
         job.note_queued()
-    assert job.is_wanted(bench.now + age) == wanted
-
-
-@pytest.mark.parametrize(
-    ("method", "failures", "wanted"),
-    [
-        ("GET", [Kind.RESPONSE_TIMEOUT], True),
-        ("GET", [Kind.RESPONSE_TIMEOUT] * 2, False),
-        ("GET", [Kind.CONNECT_REFUSED], False),
-        ("CONNECT", [Kind.TUNNEL_SILENT], False),
-    ],
-)
-def test_a_request_whose_client_has_left_gets_one_more_attempt_only_as_a_witness(method, failures, wanted):
-    bench = Bench(specs(3))
-    request = bench.start(method=method, client=SimpleNamespace(eof=True))
-    for kind in failures[1:]:
-        request.fail(kind).next()
-    assert request.fail(failures[0], 2).job.is_wanted(bench.now) == wanted
-    request.job.note_queued()
-    assert not request.job.is_wanted(bench.now)
+    assert job.is_abandoned(bench.now + age) != wanted
+    job.note_half_closed()
+    assert not job.is_abandoned(bench.now + age)
 
 
 def test_a_session_on_an_endpoint_sits_out_the_wait_that_it_was_asked_for_and_holds_up_nobody():

@@ -1,8 +1,10 @@
 """A failure costs only whoever caused it, and a passing fault loses nothing."""
 
 import asyncio
+import re
 import socket
 import struct
+from contextlib import suppress
 
 import pytest
 from aiohttp import web
@@ -73,17 +75,52 @@ async def test_one_slow_page_on_a_quick_site_costs_no_upstream(world):
     assert (await gateway.api("/blocks")).json["total"] == 0
 
 
-async def test_a_silent_upstream_is_found_out_though_clients_give_up_first(world):
+async def with_a_silent_upstream(world):
+    """The next request is on its way to the silent one."""
     site, (silent, other) = await world.site(), await world.upstreams(2)
     gateway = await world.gateway([silent, other], strategy="round_robin", budget={"response": "1200ms"})
     for _ in range(2):
         await gateway.exit_for(site.url())
     silent.mode = Mode.SILENT
-    _, writer = await gateway.open(f"GET {site.url()} HTTP/1.0\r\n\r\n".encode())
+    streams = await gateway.open(f"GET {site.url('/waits')} HTTP/1.0\r\n\r\n".encode())
     await until(lambda: len(silent.asked) == 2)
+    return gateway, site, silent, streams
+
+
+async def test_a_silent_upstream_is_found_out_though_clients_give_up_first(world):
+    gateway, site, silent, (_, writer) = await with_a_silent_upstream(world)
     writer.close()
+    await gateway.exit_for(site.url("/waits"))
     await gateway.quiet()
     assert [block["reason"] for block in (await gateway.view(silent))["blocks"]] == ["response_timeout"]
+    assert [path for _, path in site.hits].count("/waits") == 1
+
+
+async def test_so_is_one_whose_clients_never_ask_for_the_same_page(world):
+    gateway, site, silent, (_, writer) = await with_a_silent_upstream(world)
+    writer.close()
+    for number in range(16):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(gateway.get(site.url(f"/{number}")), 0.3)
+    await gateway.quiet()
+    assert [block["reason"] for block in (await gateway.view(silent))["blocks"]] == ["response_timeout"]
+    assert len(site.hits) + len(silent.asked) == 2 + 1 + 1 + 16  # Only the first of its requests got through.
+
+
+async def test_a_client_that_half_closes_and_waits_gets_its_retry(world):
+    _, site, _, (reader, writer) = await with_a_silent_upstream(world)
+    writer.write_eof()
+    assert re.match(rb"HTTP/1.. 200 OK\r\n", await reader.read())
+    assert [path for _, path in site.hits].count("/waits") == 1
+
+
+@pytest.mark.parametrize("attempts", [2, 9])
+async def test_a_client_that_half_closes_gets_a_whole_error_too(world, attempts):
+    site, upstreams = await world.site(), await world.upstreams(9, Mode.NO_EXIT, round_trip=0.02)
+    gateway = await world.gateway(upstreams, budget={"attempts": attempts})
+    reader, writer = await gateway.open(f"GET {site.url()} HTTP/1.0\r\n\r\n".encode())
+    writer.write_eof()
+    assert (await reader.read()).startswith(b"HTTP/1.1 502 Bad Gateway: tunnel_refused")
 
 
 async def test_a_witness_cools_the_pair_and_then_the_upstream(world):

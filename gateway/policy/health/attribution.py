@@ -108,6 +108,8 @@ class Attribution:
                 job.pending += (attempt,)
             elif witnesses.is_witnessed(job, attempt, attempt.failure):
                 self._witnessed(job.site, attempt, attempt.failure)
+            elif attempt.left and not job.witness:
+                self.scores.fell_silent(attempt.upstream, self.env.clock())
             elif job.site.failing == (attempt.upstream,):
                 self.scores.suspect(attempt.upstream)
 

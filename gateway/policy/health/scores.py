@@ -54,6 +54,11 @@ class Scores:
         if served:
             upstream.score.successes += 1
 
+    def fell_silent(self, upstream: Upstream, now: float) -> None:
+        if upstream.score.silent_since <= upstream.score.worked_at:
+            upstream.score.silent_since = now
+        self.suspect(upstream)
+
     def failed(self, upstream: Upstream) -> None:
         upstream.score.failures += 1
         self.demote(upstream)

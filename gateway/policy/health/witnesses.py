@@ -1,5 +1,7 @@
 """Whether another upstream's attempt shows that a site was working when one upstream failed on it."""
 
+from math import inf
+
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.failures import Blame, Failure, Kind
 from gateway.policy.model.job import Job, Site
@@ -35,10 +37,24 @@ def is_witnessed(job: Job, attempt: Attempt, failure: Failure) -> bool:
         if any(other.upstream is not upstream and _got_nothing(other) for other in job.attempts):
             return False  # This very request fails through others too.
         witness = site.baseline.last_usual if of_body else site.last_answer
-        if witness is None or witness.began < attempt.began:
+        if witness is None or witness.began < _earliest_witness(job, attempt):
             return False
     nearly_as_slow = failure.timed_out and 2 * witness.took > (attempt.elapsed or 0)
     return witness.upstream is not upstream and not nearly_as_slow
+
+
+def _earliest_witness(job: Job, attempt: Attempt) -> float:
+    """When another job must have begun to be a witness.
+
+    A page whose client has left may simply be slow, and is not fetched again to find out. So that very page
+    must have come through a peer, or the upstream must have been silent once before, with no answer since.
+    """
+    score, page = attempt.upstream.score, job.site.baseline.last_page
+    if not attempt.left:
+        return attempt.began
+    if score.worked_at < score.silent_since <= attempt.began:
+        return score.silent_since
+    return attempt.began if page and page.url == job.url else inf
 
 
 def _got_nothing(attempt: Attempt) -> bool:

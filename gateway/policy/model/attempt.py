@@ -39,6 +39,7 @@ class Attempt:
     stage: Stage = Stage.CONNECT
     hedge: bool = False
     late: bool = False  # A hedge has overtaken it, or its page is overdue.
+    left: bool = False  # It timed out after its client had closed.
     sent: bool = False  # Bytes that may have had an effect have left.
     paced: ExitPace | None = None  # It is None for a tunnel, and where each request has another address.
     sent_at: float = 0.0  # of a request

@@ -95,6 +95,7 @@ class Job:
     lease: Lease | None = None
     client: Caller | None = None  # until the job is over
     queued: bool = False
+    half_closed: bool = False  # Its client has been shown to be waiting, though it has closed its side.
     slow_fetches: int = 0  # requests that were sent, and that timed out
     attempts: list[Attempt] = field(default_factory=list)
     spent: int = 0  # attempts that count against the budget
@@ -130,6 +131,7 @@ class Job:
         attempt.failure, attempt.elapsed = failure, now - attempt.began
         if failure.timed_out and attempt.sent:
             self.slow_fetches += 1
+            attempt.left = self.client is not None and self.client.eof
         if failure.kind.retry in (Retry.ANY, Retry.FREE):
             self.allow_again(attempt.upstream)
         if failure.kind.retry is Retry.FREE:
@@ -141,17 +143,13 @@ class Job:
     def note_queued(self) -> None:
         self.queued = True
 
+    def note_half_closed(self) -> None:
+        self.half_closed = True
+
     def is_abandoned(self, now: float) -> bool:
         """A close looks like a half-close, so it counts only once the job has queued or is a second old."""
-        return self.client is not None and self.client.eof and (self.queued or now > self.began + 1)
-
-    def is_wanted(self, now: float) -> bool:
-        """Whether it may have another attempt. A request's first failure gets one, to be its witness.
-
-        Clients often give up before the `response` timeout, so a silent upstream would never be charged.
-        """
-        needs_witness = self.method != "CONNECT" and len(self.attempts) == 1 and bool(self.pending)
-        return (needs_witness and not self.queued) or not self.is_abandoned(now)
+        has_closed = self.client is not None and self.client.eof and not self.half_closed
+        return has_closed and (self.queued or now > self.began + 1)
 
     def back_off(self, until: float) -> None:
         self.not_before = until

@@ -41,6 +41,7 @@ class Score:
     latency: float | None = None
     strikes: int = 0  # witnessed failures in a row
     worked_at: float = -inf
+    silent_since: float = -inf  # the first timeout after `worked_at` whose client had left
     checked_at: float = -inf
     successes: int = 0
     failures: int = 0
