@@ -161,6 +161,12 @@ async def rules(request: web.Request) -> web.Response:
     return web.json_response({"sites": {name: views.site_rule(rule) for name, rule in entries.items()}})
 
 
+@routes.get("/api/v1/leaf-key")
+async def leaf_key(request: web.Request) -> web.Response:
+    ca = request.app[BACKEND].authority()
+    return web.json_response({"spki_sha256": ca.leaf_key_hash if ca else None})
+
+
 @routes.get("/api/v1/blocks")
 async def blocks(request: web.Request) -> web.Response:
     engine, query = request.app[BACKEND].engine, inputs.query(request, inputs.BlocksQuery)

@@ -10,7 +10,18 @@ from urllib.parse import SplitResult, urlsplit
 from pydantic import ValidationError
 
 from gateway.client.errors import NotAdminApi, NotFound, Unreachable
-from gateway.client.records import Grant, Imported, Listing, Record, Rules, SiteRule, State, Upstream, Verdict
+from gateway.client.records import (
+    Grant,
+    Imported,
+    LeafKey,
+    Listing,
+    Record,
+    Rules,
+    SiteRule,
+    State,
+    Upstream,
+    Verdict,
+)
 from gateway.client.transport import Json, Transport, without_none
 
 
@@ -90,6 +101,10 @@ class Client:
     def site_rules(self) -> dict[str, SiteRule]:
         """The gateway's `sites:` entries, by name. That of "*", if any, holds for every other site."""
         return self._call(Rules, "GET", "rules").sites
+
+    def leaf_key_hash(self) -> str | None:
+        """The hash of the key in the gateway's certificates for sites. None if it opens no HTTPS."""
+        return self._call(LeafKey, "GET", "leaf-key").spki_sha256
 
     def end_session(self, name: str) -> None:
         """Free its upstream now, rather than when it expires."""

@@ -20,6 +20,16 @@ def proxy_settings(gateway: Gateway, session: str) -> dict[str, str]:
     return {"server": forwarder.url, "username": username, "password": forwarder.secret}
 
 
+def chromium_args(gateway: Gateway | None = None) -> list[str]:
+    """Launch arguments with which Chromium accepts this gateway's certificates, and verifies all others.
+
+    Chromium accepts any chain that merely contains the key that is named. So that is not the CA's, which
+    anyone may have, but the key of the gateway's certificates for sites, which only its clients see.
+    """
+    key = (gateway or Gateway()).leaf_key_hash()
+    return [f"--ignore-certificate-errors-spki-list={key}"] if key else []
+
+
 def is_challenge(headers: Mapping[str, str]) -> bool:
     """Whether a block is one that a browser may get past by running the page."""
     actions = {headers.get(name, "").lower() for name in _ACTION_HEADERS}

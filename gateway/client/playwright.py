@@ -11,8 +11,10 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from playwright import async_api, sync_api
 
-from gateway.client.browsers import DISABLE_WEBRTC, is_challenge, proxy_settings
+from gateway.client.browsers import DISABLE_WEBRTC, chromium_args, is_challenge, proxy_settings
 from gateway.client.sessions import Gateway, new_session_name
+
+__all__ = ["AsyncSession", "Session", "chromium_args"]
 
 Request = sync_api.Request | async_api.Request
 Response = sync_api.Response | async_api.Response

@@ -59,6 +59,10 @@ class Rules(Record, frozen=True):
     sites: dict[str, SiteRule]
 
 
+class LeafKey(Record, frozen=True):
+    spki_sha256: str | None
+
+
 class Listing(Record, frozen=True):
     upstreams: list[Upstream]
 

@@ -67,6 +67,10 @@ class Gateway:
             logger.warning("The gateway's site rules could not be read: %s", error)
         self._rules_until = time.monotonic() + RULES_LIFETIME
 
+    def leaf_key_hash(self) -> str | None:
+        """Raises `RotagateError`, since a browser that is launched without it could load no opened site."""
+        return self._client.leaf_key_hash()
+
     def site(self, url: str) -> str:
         """The name under which the gateway paces and blocks this URL."""
         return site_of(urlsplit(url).hostname or "", self._rules)

@@ -1,14 +1,18 @@
 """The certificate authority that clients are told to trust."""
 
+import hashlib
+import hmac
 import secrets
+from base64 import b64encode
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from cryptography.x509.oid import NameOID
 
 LIFE = timedelta(days=3650)
@@ -56,6 +60,21 @@ class Authority:
     def pem(self) -> str:
         """The certificates alone, which anyone may have."""
         return "".join(certificate.public_bytes(Encoding.PEM).decode() for certificate in self.chain)
+
+    @cached_property
+    def leaf_key(self) -> ec.EllipticCurvePrivateKey:
+        """The key of every site's certificate. It is derived from the CA's, so that it outlasts a restart."""
+        numbers = self.key.private_numbers()
+        secret = numbers.d if isinstance(numbers, rsa.RSAPrivateNumbers) else numbers.private_value
+        derived = hmac.digest(f"{secret:x}".encode(), b"rotagate leaf key", "sha512")
+        curve = ec.SECP256R1()
+        return ec.derive_private_key(int.from_bytes(derived) % (curve.group_order - 1) + 1, curve)
+
+    @property
+    def leaf_key_hash(self) -> str:
+        """The hash by which Chromium can be told to accept that key."""
+        public = self.leaf_key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+        return b64encode(hashlib.sha256(public).digest()).decode()
 
     @property
     def expires_at(self) -> datetime:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, Encoding, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
@@ -21,11 +20,9 @@ _SUBJECT = x509.Name([x509.NameAttribute(NameOID.ORGANIZATION_NAME, "Rotagate")]
 
 
 class Issuer:
-    """One key serves every host, and lasts as long as this object."""
-
     def __init__(self, authority: Authority) -> None:
         self.authority = authority
-        key = ec.generate_private_key(ec.SECP256R1())
+        key = authority.leaf_key
         self._public_key = key.public_key()
         # `ssl` reads keys only from files, so this one is encrypted. The password is random, which makes
         # the slow key derivation of PKCS #8 needless.
