@@ -15,6 +15,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import count
+from unittest.mock import patch
 
 import aiohttp
 import pytest
@@ -67,8 +68,9 @@ def authority():
 
 
 @cache
-def server_tls():
+def server_tls(*protocols):
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.set_alpn_protocols(protocols)
     names = ("localhost", "127.0.0.1", "site.test", "other.test", "*.site.test")
     authority().issue_cert(*names).configure_cert(context)
     return context
@@ -253,6 +255,7 @@ class World(AsyncExitStack):
         self._exits, self._names = count(), count()
 
     async def __aenter__(self):
+        self.enter_context(patch.dict(os.environ, SSL_CERT_FILE=str(self.ca_file)))
         connector = aiohttp.TCPConnector(force_close=True, limit=0)
         session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
         session._retry_connection = False  # or it would hide a dropped connection
@@ -280,7 +283,7 @@ class World(AsyncExitStack):
         site.port, site.tls_port = (address[1] for address in runner.addresses)
         return site
 
-    async def script(self, handler, host="127.0.0.1"):
+    async def script(self, handler, host="127.0.0.1", tls=None):
         """The port of a raw server that runs `handler(reader, writer)` on each connection."""
 
         async def serve(reader, writer):
@@ -289,7 +292,7 @@ class World(AsyncExitStack):
                 await handler(reader, writer)
             writer.close()
 
-        server = await asyncio.start_server(serve, host, 0, limit=2**20)
+        server = await asyncio.start_server(serve, host, 0, limit=2**20, ssl=tls)
         self.callback(server.close)
         return server.sockets[0].getsockname()[1]
 
@@ -321,7 +324,6 @@ class World(AsyncExitStack):
     async def gateway(self, upstreams=(), *, config=None, descriptors=4096, **settings):
         config = config or self.write_config(upstreams, **settings)
         gateway = Gateway(Sources(partial(load_settings, config, env={}), config), descriptors)
-        gateway.dialer.tls = client_tls()
         stack = await self.enter_async_context(AsyncExitStack())
         await stack.enter_async_context(gateway.running())
         return InProcess(self, config, gateway, stack)
@@ -344,11 +346,7 @@ class World(AsyncExitStack):
         return self.processes[-1]
 
     def env(self, more=None):
-        return (
-            os.environ
-            | {"SSL_CERT_FILE": str(self.ca_file), "XDG_STATE_HOME": str(self.folder)}
-            | (more or {})
-        )
+        return os.environ | {"XDG_STATE_HOME": str(self.folder)} | (more or {})
 
     async def run(self, *command, env=None, input=None):
         """Returns the exit code, standard output and standard error."""

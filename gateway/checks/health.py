@@ -17,7 +17,8 @@ from gateway.policy.model.upstream import Upstream
 from gateway.proxy.requests import own_request
 from gateway.upstream.diagnosis import diagnose
 from gateway.upstream.dialer import Dialer
-from gateway.upstream.exchange import Exchange, Request
+from gateway.upstream.exchange import Exchange
+from gateway.upstream.request import Request
 
 CHECK_TIME = 8.0  # This covers a whole check, from the connect to the last byte.
 AT_ONCE = 1000

@@ -37,7 +37,7 @@ class Issuer:
     def context(self, name: str) -> ssl.SSLContext:
         """This blocks for about a millisecond."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["http/1.1"])
+        context.set_alpn_protocols(["h2", "http/1.1"])
         context.options |= ssl.OP_NO_TICKET
         context.num_tickets = 0
         chain = self._certificate(name).public_bytes(Encoding.PEM) + self._intermediates

@@ -270,6 +270,11 @@ class Engine:
             self.pool.set_exit_ip(attempt.upstream, exit_ip)
         self.dropped(job, attempt)
 
+    def cancelled(self, job: Job, attempt: Attempt) -> None:
+        """The client has said that it no longer wants the answer, which shows nothing about the upstream."""
+        attempt.elapsed = self.env.clock() - attempt.began
+        self.dropped(job, attempt)
+
     def dropped(self, job: Job, attempt: Attempt) -> None:
         """There is nothing more to learn from the attempt."""
         if attempt.elapsed is None:

@@ -12,12 +12,13 @@ from gateway.policy.model.failures import Blame, Failed, Failure, Kind, Refused,
 from gateway.policy.model.job import Job
 from gateway.proxy.answers import block_in_body, error_in
 from gateway.proxy.attempts import Race, explained
-from gateway.proxy.front import Client
+from gateway.proxy.client import Client
 from gateway.proxy.services import Services
 from gateway.proxy.upload import Upload
 from gateway.upstream.batches import Step
-from gateway.upstream.exchange import Exchange, Request
+from gateway.upstream.exchange import Exchange
 from gateway.upstream.heads import Head
+from gateway.upstream.request import Request
 
 BUFFER_SIZE = 256 * 1024
 BUFFER_TIME = 8.0
@@ -54,10 +55,14 @@ class Fetch:
                     # What has come is billed all the same.
                     self._engine.spending.carry(job, exchange.attempt, exchange.size)
                     self._engine.failed(job, exchange.attempt, failed.failure)
+                    if self.upload:
+                        self.upload.cancel()
+                        self.upload = None
                 except BaseException:
-                    self._engine.dropped(job, exchange.attempt)
+                    end = self._engine.cancelled if self.request.is_http2 else self._engine.dropped
+                    end(job, exchange.attempt)
                     raise
-                if self.client.connection.eof:
+                if self.client.caller.eof:
                     await self.client.check_is_waiting()
                     job.note_half_closed()
         except Refused as refused:
@@ -75,7 +80,7 @@ class Fetch:
             if upload.problem and attempt.stage is Stage.RESPONSE:
                 raise upload.problem
         # A request that cannot be sent again is often a slow one, so its client's leaving shows little.
-        left = self.client.connection.eof and failure.timed_out and not self.job.repeatable
+        left = self.client.caller.eof and failure.timed_out and not self.job.repeatable
         if (left and attempt.upstream.score.proven) or (upload and upload.problem):
             return Failed(Failure(Kind.CLIENT_GONE, failure.stage, failure.detail))
         return failed
@@ -87,7 +92,9 @@ class Fetch:
 
     async def _open(self, attempt: Attempt) -> Exchange:
         exchange = self._exchange(attempt)
-        if not exchange.is_open and (link := self._services.standby.take_secured(self.job, attempt)):
+        if not exchange.is_open and (
+            link := self._services.standby.take_secured(self.job, attempt, self.request.profile)
+        ):
             exchange.use(link)
         if not exchange.is_open:
             await exchange.open()
@@ -97,11 +104,11 @@ class Fetch:
         job, client, engine, attempt = self.job, self.client, self._engine, exchange.attempt
         if not exchange.is_open:
             await exchange.open()
-        if client.connection.transport is None:
+        if client.gone:
             exchange.close()
             raise ConnectionResetError("the client has gone")
         exchange.send()
-        if not job.repeatable and (client.message.chunked or not client.content.at_eof()):
+        if not self.request.is_whole:
             self.upload = Upload(client, exchange)
         try:
             await exchange.receive(self._pass_interim)
@@ -110,7 +117,7 @@ class Fetch:
         try:
             error = self._take_start(exchange)
             is_block = error is not None and error.blame is Blame.BLOCK
-            is_searched = job.site.rule.block_body and not is_block and not exchange.is_event_stream
+            is_searched = job.site.rule.block_body and not is_block and not exchange.is_live
             if not exchange.body.done:
                 await self._hold_back(exchange, is_block=is_block, is_searched=bool(is_searched))
             if is_searched:
@@ -185,6 +192,6 @@ class Fetch:
         if head.status == 100:
             if self.upload:
                 self.upload.send_continue()
-        elif self.client.speaks_http11:
+        else:
             with suppress(ConnectionError):
-                self.client.write(b"\r\n".join([*head.lines, b"", b""]))
+                self.client.send_interim(head)

@@ -10,106 +10,24 @@ parser has stopped at a CONNECT or an upgrade.
 """
 
 import asyncio
-import socket
-import struct
 from collections.abc import Awaitable, Callable
 from itertools import islice
 from typing import Any, cast
 
 from aiohttp import StreamReader, web
-from aiohttp.http import HttpProcessingError, HttpVersion11, RawRequestMessage, StreamWriter
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 from aiohttp.http_exceptions import BadHttpMessage, BadHttpMethod, InvalidHeader, InvalidURLError, LineTooLong
 
+from gateway.proxy.http1 import Http1Client
 from gateway.proxy.replies import plain_error
 from gateway.proxy.requests import Decrypted
 from gateway.upstream.alarms import Alarms
 from gateway.upstream.link import Link
-from gateway.upstream.transports import close, flush, half_close, write_soon
+from gateway.upstream.transports import close, flush, half_close
 
 MAX_HEAD = 128 * 1024
 HEAD_TIME = 10.0  # It runs from the connect for a first request, and from the first byte for later ones.
 KEEP_ALIVE = 120.0
-RESET_TIME = 0.25  # for a closed socket's reset to come back
-_RESPONSE_START = b"HTTP/1."
-_RESET = struct.pack("ii", 1, 0)
-
-
-class Client:
-    """One request and the way to answer it. aiohttp uses it as both its request and its response."""
-
-    def __init__(
-        self, message: RawRequestMessage, content: StreamReader, connection: Connection, *_: object
-    ) -> None:
-        self.message, self.content, self.connection = message, content, connection
-        self.keep_alive = not message.should_close
-        self._sent_ahead = 0  # bytes of `_RESPONSE_START`
-
-    @property
-    def speaks_http11(self) -> bool:
-        return self.message.version >= HttpVersion11
-
-    @property
-    def cookies(self) -> str:
-        return ";".join(self.message.headers.getall("Cookie", ()))
-
-    @property
-    def gone(self) -> bool:
-        return self.connection.transport is None or self.connection.transport.is_closing()
-
-    def write(self, data: bytes, *, is_whole: bool = False) -> None:
-        """`is_whole` says that this is all of a response."""
-        transport = self.connection.transport
-        if transport is None or transport.is_closing():
-            raise ConnectionResetError("the client has gone")
-        if self._sent_ahead:
-            data, self._sent_ahead = data[self._sent_ahead :], 0
-        if is_whole and self.keep_alive:
-            write_soon(self.connection.loop, transport, data)
-        else:
-            flush(transport)
-            transport.write(data)
-
-    async def check_is_waiting(self) -> None:
-        """Raises `ConnectionError` if the client has closed its socket, and not just its sending side.
-
-        Only a write tells them apart, since a closed socket answers it with a reset. Every response starts
-        alike, so one of those bytes can go ahead of the rest.
-        """
-        transport = self.connection.transport
-        if transport and not self.gone and self._sent_ahead < len(_RESPONSE_START):
-            flush(transport)
-            transport.write(_RESPONSE_START[self._sent_ahead : self._sent_ahead + 1])
-            self._sent_ahead += 1
-            await asyncio.sleep(RESET_TIME)
-        if not transport or self.gone or _was_reset(transport):
-            raise ConnectionResetError("the client has gone")
-
-    async def drain(self, seconds: float) -> None:
-        try:
-            async with asyncio.timeout(seconds):
-                await StreamWriter(self.connection, asyncio.get_running_loop()).drain()
-        except TimeoutError:
-            raise ConnectionAbortedError("the client has stopped reading") from None
-
-    def cut(self, *, declared: bool = False) -> None:
-        """End a response early. Unless its end was `declared`, only a reset shows that it is not whole."""
-        self.keep_alive = False
-        transport = self.connection.transport
-        if transport and not declared and not transport.is_closing():
-            flush(transport)
-            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET)
-            transport.abort()
-        elif transport:
-            close(transport)
-
-    def detach(self) -> Link:
-        """Take the connection from aiohttp, with any bytes that followed the request."""
-        self.keep_alive = False
-        return self.connection.detach(self.content.read_nowait())
-
-
-def _was_reset(transport: asyncio.Transport) -> bool:
-    return bool(transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
 
 
 class _Tail:
@@ -177,7 +95,7 @@ class Connection(web.RequestHandler):
     def _begin(self) -> None:
         message, content = self._messages[0]
         if isinstance(message, RawRequestMessage) and message.method == "CONNECT":
-            self._front.on_connect(Client(message, content, self))
+            self._front.on_connect(Http1Client(message, content, self))
         else:
             self._serving = self._front.loop.create_task(self.start())
 
@@ -238,7 +156,7 @@ class Connection(web.RequestHandler):
             self._serving.cancel()
 
     def _leave(self) -> None:
-        """Tell aiohttp only after the request ends, since it would treat our `Client` as its own request."""
+        """Tell aiohttp only after the request ends, since it would treat our client as its own request."""
         self._front.waiting.pop(self, None)
         if self._serving and not self._serving.done():
             self._serving.add_done_callback(self._release)
@@ -307,14 +225,14 @@ class Front(web.Server):
     def __init__(
         self,
         alarms: Alarms,
-        on_request: Callable[[Client], Awaitable[Client]],
-        on_connect: Callable[[Client], None],
+        on_request: Callable[[Http1Client], Awaitable[Http1Client]],
+        on_connect: Callable[[Http1Client], object],
         on_socks: Callable[[Link], None],
         on_decrypted_end: Callable[[Decrypted], None],
         make_room: Callable[[], bool],
         open: dict[Connection, None],
     ) -> None:
-        super().__init__(cast(Any, on_request), request_factory=cast(Any, Client))
+        super().__init__(cast(Any, on_request), request_factory=cast(Any, Http1Client))
         self.alarms, self.on_connect, self.on_socks, self._make_room = alarms, on_connect, on_socks, make_room
         self.loop, self._on_decrypted_end = alarms.loop, on_decrypted_end
         # Both keep the oldest first. `waiting` has the time since which each has waited for a request head.

@@ -13,15 +13,19 @@ from gateway.policy.model.job import Job
 from gateway.policy.model.session import Login, Visitor
 from gateway.proxy.front import HEAD_TIME, Front
 from gateway.proxy.hello import FirstBytes, classify, read_hello
+from gateway.proxy.http2_front import Http2Front
 from gateway.proxy.requests import Decrypted, Target, checked_target
 from gateway.tasks import Tasks
+from gateway.upstream.fingerprints import Fingerprint
+from gateway.upstream.http2.preface import MAGIC, Preface
 from gateway.upstream.link import Link
-from gateway.upstream.tls import accept_tls
+from gateway.upstream.request import profile_of
+from gateway.upstream.tls import accept_tls, chose_http2
 
 SILENT_CLIENT = 0.25  # A client that has sent nothing by then may be waiting for the server to speak.
 # Mail, news, LDAP, DNS, FTP, XMPP, AMQP, IRC and MQTT clients start TLS on these, and name no protocol.
 OTHER_PROTOCOLS = frozenset({465, 563, 636, 853, 989, 990, 993, 995, 5223, 5671, 6697, 8883})
-HTTP_1 = frozenset({b"http/1.1", b"http/1.0"})
+HTTP = frozenset({b"h2", b"http/1.1", b"http/1.0"})
 MAX_WARNINGS = 20  # one for each of this many hosts
 REJECTED = (
     "a client rejected our certificate for {name}: have it trust the CA (`rotagate ca` says how), "
@@ -34,11 +38,12 @@ class Interceptor:
         self,
         engine: Engine,
         front: Front,
+        http2: Http2Front,
         context_for: Callable[[str], Awaitable[ssl.SSLContext]],
         tasks: Tasks,
         handshakes: dict[Link, None],
     ) -> None:
-        self._engine, self._front, self._context_for = engine, front, context_for
+        self._engine, self._front, self._http2, self._context_for = engine, front, http2, context_for
         self._tasks, self._handshakes = tasks, handshakes
         self._warned_of: set[str] = set()
 
@@ -65,7 +70,7 @@ class Interceptor:
         hello, name = read_hello(client.buffer), job.host
         with suppress(Refused):
             name = checked_target(hello.server_name, job.port).host
-        is_http = HTTP_1 & {*hello.protocols} if hello.protocols else job.port not in OTHER_PROTOCOLS
+        is_http = HTTP & {*hello.protocols} if hello.protocols else job.port not in OTHER_PROTOCOLS
         try:
             if not (sites.opens(job.host, name) and is_http):
                 if not job.id:  # It has no upstream yet, so the rules of the site that it names can apply.
@@ -76,7 +81,12 @@ class Interceptor:
             client.abort()
             return True
         visitor = Visitor(Login(f"connection,{token_hex(6)}"))
-        decrypted = Decrypted(Target(job.host, job.port), name.lower().rstrip("."), job.options, visitor)
+        profile = profile_of(
+            Fingerprint(tuple(each.decode("latin-1") for each in hello.protocols if each in HTTP)), Preface()
+        )
+        decrypted = Decrypted(
+            Target(job.host, job.port), name.lower().rstrip("."), job.options, visitor, profile
+        )
         self._handshakes[client] = None
         self._tasks.spawn(self._open(client, decrypted))
         return True
@@ -93,7 +103,7 @@ class Interceptor:
         finally:
             self._handshakes.pop(client, None)
             if is_open:
-                self._front.adopt(client, decrypted)
+                (self._http2 if client.buffer.startswith(MAGIC[:3]) else self._front).adopt(client, decrypted)
             else:
                 client.abort()
 
@@ -107,4 +117,7 @@ class Interceptor:
                 self._warned_of.add(name)
                 self._engine.env.emit(Notice(REJECTED.format(name=name)))
             return False
+        if chose_http2(client):  # Some clients offer it, and speak HTTP/1.1 whatever is chosen.
+            with suppress(OSError, EOFError):
+                client.unread(await client.read_exactly(3))
         return True

@@ -18,7 +18,7 @@ from gateway.policy.model.options import NO_OPTIONS, Options
 from gateway.policy.model.session import Visitor
 from gateway.policy.model.spec import Credentials, authority
 from gateway.proxy.username import parse_options
-from gateway.upstream.exchange import Request
+from gateway.upstream.request import Profile, Request
 
 _URL = re.compile(r"(https?|wss?)://(?:[^/?#]*@)?([^/?#]*)([^#]*)", re.IGNORECASE)
 _AUTHORITY = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([^:\[\]]+))(?::(\d{0,5}))?", re.ASCII)
@@ -40,6 +40,7 @@ class Decrypted:
     server_name: str  # from the ClientHello, or else the target's host
     options: Options
     visitor: Visitor
+    profile: Profile
 
 
 def checked_target(host: str, port: int) -> Target:
@@ -67,6 +68,8 @@ def target_of(text: str, default_port: int = 0) -> Target:
 def forwarded(message: RawRequestMessage) -> tuple[Target, Request]:
     """The request as the target should get it: everything but the hop-by-hop fields."""
     target, host, request = _addressed(message.method, message.path)
+    if "Authorization" in message.headers:
+        request.private = logs_connection_in(message.headers["Authorization"])
     return target, _with_fields(request, message, host)
 
 
@@ -76,7 +79,7 @@ def forwarded_inside(decrypted: Decrypted, message: RawRequestMessage) -> tuple[
     if path[0] not in "/*":
         raise Refused(400, "a request inside TLS must name a path: to reach a proxy, set `intercept: false`")
     host = message.headers.get("Host") or authority(name, port)
-    request = _with_fields(Request(message.method, host + path, path, b"", name), message, host)
+    request = _with_fields(Request(message.method, host + path, path, (), name), message, host)
     return target_of(host, port).host, request
 
 
@@ -86,10 +89,12 @@ def _with_fields(request: Request, message: RawRequestMessage, host: str) -> Req
     fields = message.raw_headers if "Host" in headers else ((b"Host", host.encode()), *message.raw_headers)
     connection = ",".join(headers.getall("Connection", ()))
     is_kept = _kept(tuple(map(itemgetter(0), fields)), connection, bool(upgrade))
-    request.fields = b"\r\n".join(map(b": ".join, compress(fields, is_kept))) + b"\r\n"
-    if "Authorization" in headers:
-        request.private = headers["Authorization"].lower().startswith(("ntlm", "negotiate"))
+    request.fields = [*compress(fields, is_kept)]
     return request
+
+
+def logs_connection_in(authorization: str) -> bool:
+    return authorization.lower().startswith(("ntlm", "negotiate"))
 
 
 def own_request(url: str) -> tuple[Target, Request]:
@@ -98,7 +103,7 @@ def own_request(url: str) -> tuple[Target, Request]:
         target, host, request = _addressed("GET", str(URL(url)))
     except ValueError, IndexError:  # yarl raises either.
         raise Refused(400, "the URL to check with is not valid") from None
-    request.fields = f"Host: {host}\r\nUser-Agent: rotagate\r\nAccept: */*\r\n".encode()
+    request.fields = (b"Host", host.encode()), (b"User-Agent", b"rotagate"), (b"Accept", b"*/*")
     return target, request
 
 
@@ -110,7 +115,7 @@ def _addressed(method: str, url: str) -> tuple[Target, str, Request]:
     if path[:1] != "/":
         path = "*" if not path and method == "OPTIONS" else "/" + path
     target = target_of(host, 443 if tls else 80)
-    return target, host, Request(method, parts[0], path, b"", target.host if tls else None)
+    return target, host, Request(method, parts[0], path, (), target.host if tls else None)
 
 
 @lru_cache(maxsize=256)

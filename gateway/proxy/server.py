@@ -14,25 +14,35 @@ from gateway.policy.model.job import Job
 from gateway.policy.model.options import Options
 from gateway.policy.model.spec import Credentials
 from gateway.proxy import replies, socks
+from gateway.proxy.client import Client
 from gateway.proxy.delivery import deliver
 from gateway.proxy.fetch import Fetch
-from gateway.proxy.front import HEAD_TIME, Client, Connection, Front, reply_and_close
+from gateway.proxy.front import HEAD_TIME, Connection, Front, reply_and_close
+from gateway.proxy.http1 import Http1Client
+from gateway.proxy.http2_front import Http2Front
 from gateway.proxy.interception import Interceptor
 from gateway.proxy.queue import Peers, Queue
-from gateway.proxy.requests import authorised, basic_credentials, forwarded, forwarded_inside, target_of
+from gateway.proxy.requests import (
+    Decrypted,
+    authorised,
+    basic_credentials,
+    forwarded,
+    logs_connection_in,
+    target_of,
+)
 from gateway.proxy.services import Services
 from gateway.proxy.standby import StandbyTunnels
 from gateway.proxy.tunnels import Replies, Tunnels
 from gateway.proxy.unused import UnusedTunnels
-from gateway.proxy.upload import FORM
 from gateway.proxy.username import check_pool_names
 from gateway.tasks import Tasks
 from gateway.upstream.batches import Step
 from gateway.upstream.dialer import Dialer
-from gateway.upstream.exchange import Request
 from gateway.upstream.link import Link
+from gateway.upstream.request import Request
 
 REPEATABLE = ("GET", "HEAD", "OPTIONS")
+FORM = 4096  # This much of a body is looked at for a password field.
 # This many connections are accepted in one turn of the loop. uvloop accepts one per descriptor, so it gets
 # copies of the listener. asyncio accepts a whole backlog, which could use up our descriptors uncounted.
 ACCEPTS = 4
@@ -64,10 +74,12 @@ class Proxy:
         self._fetching: dict[Job, Client] = {}
         self._handshakes: dict[Link, None] = {}  # SOCKS and TLS. The oldest is first, and is dropped first.
         self._servers: list[asyncio.Server] = []
-        self._fronts: list[Front] = []
+        self._fronts: list[Front | Http2Front] = []
         self._clients: dict[Connection, None] = {}
         inside = self._new_front(self._on_decrypted, Link.abort)
-        interceptor = Interceptor(engine, inside, context_for, self.tasks, self._handshakes)
+        self._http2 = Http2Front(dialer.alarms, self.tasks, self._on_decrypted, self._on_decrypted_end)
+        self._fronts.append(self._http2)
+        interceptor = Interceptor(engine, inside, self._http2, context_for, self.tasks, self._handshakes)
         self.tunnels = Tunnels(self._services, interceptor, self._finish)
         self._draining = False
         engine.env.listeners.append(self._on_event)
@@ -120,14 +132,14 @@ class Proxy:
                 if job.status:
                     client.cut()
                 else:
-                    client.write(replies.job_error(job, stopping))
+                    client.send_reply(replies.job_error(job, stopping))
         for front in self._fronts:
             front.close(busy_too=True)
         await self.tasks.cancel()
         self._idle.expire(life=0)
 
     def _new_front(
-        self, start: Callable[[Client], Awaitable[None]], on_socks: Callable[[Link], None]
+        self, start: Callable[[Http1Client], Awaitable[None]], on_socks: Callable[[Link], None]
     ) -> Front:
         serve = partial(self._serve, start)
         front = Front(
@@ -135,12 +147,15 @@ class Proxy:
             serve,
             lambda client: self.tasks.spawn(serve(client)),
             on_socks,
-            lambda decrypted: self._engine.sessions.forget(decrypted.visitor.own_session.name),
+            self._on_decrypted_end,
             self._make_room,
             self._clients,
         )
         self._fronts.append(front)
         return front
+
+    def _on_decrypted_end(self, decrypted: Decrypted) -> None:
+        self._engine.sessions.forget(decrypted.visitor.own_session.name)
 
     def _on_event(self, event: Event) -> None:
         if isinstance(event, CloseTunnels):
@@ -151,7 +166,7 @@ class Proxy:
 
     def _make_room(self) -> bool:
         """False if one more client could leave a job without the descriptor for its upstream."""
-        clients = len(self._clients) + len(self._handshakes)
+        clients = len(self._clients) + len(self._http2.open) + len(self._handshakes)
         used = clients + len(self._fetching) + 2 * len(self.tunnels) + self.standby.count
         room = self._descriptors - RESERVE - self._descriptors // 16 - used
         if room < len(self._idle):
@@ -161,7 +176,7 @@ class Proxy:
             del self._handshakes[oldest]
             oldest.transport.abort()
             return True
-        return room > 0
+        return room > 0 or self._http2.close_one_idle()
 
     def _authorise(self, always_ask: bool, credentials: Credentials | None) -> Options:
         options = authorised(credentials, self.password, always_ask=always_ask)
@@ -174,10 +189,12 @@ class Proxy:
         if error or self.reports_all:
             self._on_finish(job)
 
-    async def _serve(self, start: Callable[[Client], Awaitable[None]], client: Client) -> Client:
+    async def _serve(
+        self, start: Callable[[Http1Client], Awaitable[None]], client: Http1Client
+    ) -> Http1Client:
         try:
             await start(client)
-            if client.connection.writing_paused and client.keep_alive:  # It pipelines without reading.
+            if client.is_congested and client.keep_alive:  # It pipelines without reading.
                 await client.drain(self._engine.env.rules.budget.idle)
         except Refused as refused:
             client.keep_alive = False
@@ -188,7 +205,7 @@ class Proxy:
             client.cut()
         return client
 
-    def _on_plain(self, always_ask: bool, client: Client) -> Awaitable[None]:
+    def _on_plain(self, always_ask: bool, client: Http1Client) -> Awaitable[None]:
         message = client.message
         if message.path[0] in "/*":
             return _help(client)
@@ -202,48 +219,48 @@ class Proxy:
 
     def _on_decrypted(self, client: Client) -> Awaitable[None]:
         """It goes to the target of its connection's CONNECT, with the options that that had."""
-        engine, message, decrypted = self._engine, client.message, client.connection.decrypted
+        engine, decrypted = self._engine, client.decrypted
         assert decrypted
-        named, request = forwarded_inside(decrypted, message)
-        host, port = decrypted.target
+        named, request = client.request_inside(decrypted)
+        (host, port), visitor, request.profile = decrypted.target, decrypted.visitor, decrypted.profile
         site = engine.sites.of_request(host, decrypted.server_name, named)
-        job = engine.new_job(message.method, host, port, decrypted.options, site)
-        visitor = decrypted.visitor
-        visitor.is_authenticated = request.private = request.private or visitor.is_authenticated
-        engine.logins.assign(job, visitor, request.path, message.headers.get("Authorization"), client.cookies)
+        job = engine.new_job(request.method, host, port, decrypted.options, site)
+        if (authorization := client.header("authorization")) and logs_connection_in(authorization):
+            visitor.is_authenticated = True
+        request.private = visitor.is_authenticated
+        engine.logins.assign(job, visitor, request.path, authorization, client.cookies)
         return self._fetch(job, client, request)
 
     async def _fetch(self, job: Job, client: Client, request: Request) -> None:
-        engine, batches, content, message = self._engine, self._dialer.batches, client.content, client.message
+        engine, batches = self._engine, self._dialer.batches
+        client.take_body(request)
         job.url, job.server_name = hash(request.url), request.server_name
-        job.repeatable = message.method in REPEATABLE and content.at_eof() and not message.chunked
-        if not job.repeatable and content.is_eof() and not message.chunked:
-            request.body = content.read_nowait()
+        job.repeatable = request.method in REPEATABLE and request.is_whole and not request.body
         fetch, error, upgraded = Fetch(self._services, job, client, request), None, False
         self._fetching[job] = client
         try:
             if job.options.lease:
                 await self.queue.find_lease(job.options.lease)
-            engine.admit(job, client.connection)
+            engine.admit(job, client.caller)
             await batches.join(Step.PICK)
             exchange = await fetch.run()
             if self._draining:
                 client.keep_alive = False
             engine.served(job, exchange.attempt)
-            job.status, decrypted = exchange.head.status, client.connection.decrypted
+            job.status, decrypted = exchange.head.status, client.decrypted
             if decrypted and engine.logins.may_change(job, decrypted.visitor):
-                form = fetch.upload.start if fetch.upload else request.body[:FORM]
+                form = request.body[:FORM]
                 engine.logins.note(job, decrypted.visitor, form, client.cookies, exchange.head.values)
             error = await deliver(engine, batches, fetch, exchange)
-            if job.status == 101:
+            if job.status == 101 and isinstance(client, Http1Client):
                 self.tunnels.relay(job, exchange.attempt, client.detach(), exchange.link)
                 upgraded = True
         except Refused as refused:
             job.status, error = refused.status, str(refused)
-            if self._draining or not client.content.at_eof():
+            if self._draining or not request.is_whole:
                 client.keep_alive = False
             with suppress(ConnectionError):
-                client.write(replies.job_error(job, refused, keep_alive=client.keep_alive))
+                client.send_reply(replies.job_error(job, refused, keep_alive=client.keep_alive))
         finally:
             del self._fetching[job]
             if fetch.upload:
@@ -271,6 +288,6 @@ class Proxy:
         return await self.tunnels.serve(job, link, SOCKS)
 
 
-async def _help(client: Client) -> None:
+async def _help(client: Http1Client) -> None:
     client.keep_alive = False
-    client.write(replies.help_page(client.message.headers.get("Host", "HOST:PORT")))
+    client.send_reply(replies.help_page(client.message.headers.get("Host", "HOST:PORT")))

@@ -19,6 +19,7 @@ from gateway.tasks import Tasks
 from gateway.upstream.alarms import never
 from gateway.upstream.dialer import Dialer
 from gateway.upstream.link import Link
+from gateway.upstream.request import Profile
 
 MAX_TARGETS = 1024
 
@@ -33,6 +34,7 @@ class _Tunnel(NamedTuple):
 class _Target:
     demand: Demand
     through: Upstream | None  # It is set for decrypted requests.
+    profile: Profile | None
     ready: deque[_Tunnel] = field(default_factory=deque)
     opening: list[Attempt] = field(default_factory=list)
 
@@ -53,26 +55,29 @@ class StandbyTunnels:
         self._engine.standby.adopt(job, tunnel.attempt, time.monotonic())
         return tunnel.attempt, tunnel.link
 
-    def take_secured(self, job: Job, attempt: Attempt) -> Link | None:
+    def take_secured(self, job: Job, attempt: Attempt, profile: Profile | None) -> Link | None:
         """For an attempt that has no idle connection, and that can do with any exit of its upstream."""
         upstream = attempt.upstream
         if not upstream.changes_exit or (attempt.exit and "session" in upstream.placeholders):
             return None
-        target = self.note_demand(job, upstream)
+        target = self.note_demand(job, upstream, profile)
         if not (tunnel := target and self._take(target, job)):
             return None
         self._engine.standby.note_used()
         self._engine.dropped(tunnel.job, tunnel.attempt)  # The job's own attempt holds its place now.
         return tunnel.link
 
-    def note_demand(self, job: Job, through: Upstream | None = None) -> _Target | None:
+    def note_demand(
+        self, job: Job, through: Upstream | None = None, profile: Profile | None = None
+    ) -> _Target | None:
         if not self._engine.standby.suits(job):
             return None
-        key, now = _key(job, through), time.monotonic()
+        key, now = _key(job, through, profile), time.monotonic()
         if target := self._targets.get(key):
             self._targets.move_to_end(key)
         else:
-            target = self._targets[key] = _Target(Demand(MIN_SECURED_RATE if through else MIN_RATE), through)
+            demand = Demand(MIN_SECURED_RATE if through else MIN_RATE)
+            target = self._targets[key] = _Target(demand, through, profile)
             if len(self._targets) > MAX_TARGETS:
                 self._clear(self._targets.popitem(last=False)[1])
         target.demand.arrive(now)
@@ -126,7 +131,7 @@ class StandbyTunnels:
     async def _open(self, target: _Target, job: Job, attempt: Attempt) -> None:
         try:
             if job.server_name:
-                link = await self._dialer.secured_tunnel(job, attempt, job.server_name)
+                link = await self._dialer.secured_tunnel(job, attempt, job.server_name, target.profile)
             else:
                 link = await self._dialer.tunnel(job, attempt)
         except Failed as failed:
@@ -139,7 +144,7 @@ class StandbyTunnels:
         else:
             link.wait_until(never)
             is_quick = attempt.took < _too_slow(self._opening_time(job))
-            if is_quick and self._targets.get(_key(job, target.through)) is target:
+            if is_quick and self._targets.get(_key(job, target.through, target.profile)) is target:
                 target.ready.append(_Tunnel(job, attempt, link))
             else:
                 self._drop(_Tunnel(job, attempt, link))
@@ -170,5 +175,5 @@ def _too_slow(opening_time: float) -> float:
     return max(EARLIEST_HEDGE, 3 * opening_time)
 
 
-def _key(job: Job, through: Upstream | None = None) -> Hashable:
-    return job.host, job.port, job.filter, job.server_name, through
+def _key(job: Job, through: Upstream | None = None, profile: Profile | None = None) -> Hashable:
+    return job.host, job.port, job.filter, job.server_name, through, profile

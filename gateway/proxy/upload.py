@@ -5,15 +5,12 @@ import time
 from contextlib import suppress
 
 from gateway.policy.model.failures import Refused
-from gateway.proxy.front import Client
+from gateway.proxy.client import Client
 from gateway.upstream.exchange import Exchange
+from gateway.upstream.heads import parse_head
 
-FORM = 4096  # This much of a body is looked at for a password field.
 CONTINUE_AFTER = 0.5  # Many upstreams never pass on a 100, and some clients would wait for ever.
-
-
-def chunk(data: bytes) -> bytes:
-    return b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+_CONTINUE = parse_head(b"HTTP/1.1 100 Continue")
 
 
 class Upload:
@@ -22,9 +19,8 @@ class Upload:
         self.moved_at = time.monotonic()
         self.done = False
         self.problem: Refused | None = None  # It is set when the client is at fault.
-        self.size, self.start = 0, b""
         self._continue_timer: asyncio.TimerHandle | None = None
-        if client.speaks_http11 and client.message.headers.get("Expect", "").lower() == "100-continue":
+        if (client.header("expect") or "").lower() == "100-continue":
             self._continue_timer = asyncio.get_running_loop().call_later(CONTINUE_AFTER, self.send_continue)
         exchange.link.wait_until(self.due)
         self._task = asyncio.create_task(self._run())
@@ -34,7 +30,7 @@ class Upload:
         if self._continue_timer:
             self.cancel_continue()
             with suppress(ConnectionError):
-                self._client.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                self._client.send_interim(_CONTINUE)
 
     def cancel_continue(self) -> None:
         if self._continue_timer:
@@ -55,22 +51,20 @@ class Upload:
         self._task.cancel()
 
     async def _run(self) -> None:
-        content, chunked = self._client.content, self._client.message.chunked
-        link = self._exchange.link
-        try:
-            while data := await content.readany():
-                link.write(chunk(data) if chunked else data)
-                self.size, self.start = self.size + len(data), self.start + data[: FORM - len(self.start)]
-                self._moved()
-                await link.drain()
-                if link.transport.is_closing():
-                    return
-        except Exception:  # aiohttp passes on whatever its parser or the connection raised.
-            self.problem = Refused(400, "the request's body is malformed or cut short")
-            link.transport.abort()
-            return
-        if chunked:
-            link.write(b"0\r\n\r\n")
+        request, link = self._exchange.request, self._exchange.link
+        while not request.is_whole:
+            try:
+                content = await self._client.read_body(request)
+            except Exception:  # aiohttp passes on whatever its parser or the connection raised.
+                self.problem = Refused(400, "the request's body is malformed or cut short")
+                link.break_off()
+                return
+            request.add(content)
+            self._exchange.send_more(content)
+            self._moved()
+            await link.drain()
+            if link.is_closed:
+                return
         self._moved()
         self.done = True
         if link.alarm:

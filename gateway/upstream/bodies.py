@@ -4,6 +4,8 @@ import re
 import sys
 
 from gateway.upstream.heads import MAX_HEAD, BadReply, Head
+from gateway.upstream.http2.fields import as_lines
+from gateway.upstream.http2.stream import Stream
 
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,16})[ \t]*(?:;[^\r]*)?")
 _NEXT_CHUNK = re.compile(rb"\r\n([1-9A-Fa-f][0-9A-Fa-f]{0,7})\r\n")
@@ -99,9 +101,30 @@ class Chunked(Body):
             raise BadReply("malformed trailer")
 
 
+class Framed(Body):
+    """The content of an HTTP/2 stream. With no declared length, an HTTP/1.1 client gets it in chunks."""
+
+    def __init__(self, stream: Stream, head: Head, method: str) -> None:
+        self._stream = stream
+        if _is_empty(head, method):
+            self.length = 0
+        elif stream.left is not None:
+            self.length = stream.left + len(stream.buffer)
+        else:
+            self.chunked = True
+            head.lines.append(b"Transfer-Encoding: chunked")
+        self.feed(b"")
+
+    def feed(self, data: bytes) -> bytes:
+        stream = self._stream
+        if stream.eof and not (stream.error or stream.buffer):
+            self.done, self.trailers = True, as_lines(stream.trailers) if stream.trailers else b""
+        return b"" if self.length == 0 else data
+
+
 def body_of(head: Head, method: str) -> Body:
     """RFC 9112, section 6.3."""
-    if method == "HEAD" or head.status in (101, 204, 304):
+    if _is_empty(head, method):
         return Sized(0)
     noted = head.noted
     if "transfer-encoding" in noted:
@@ -120,3 +143,7 @@ def body_of(head: Head, method: str) -> Body:
         return Sized(int(length))
     head.keep_alive = False
     return Body()
+
+
+def _is_empty(head: Head, method: str) -> bool:
+    return method == "HEAD" or head.status in (101, 204, 304)

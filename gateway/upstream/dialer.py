@@ -19,11 +19,15 @@ from gateway.upstream.alarms import Alarms
 from gateway.upstream.batches import Batches, Step
 from gateway.upstream.connect_only import ConnectOnly
 from gateway.upstream.diagnosis import NETWORK_ERRORS, diagnose
+from gateway.upstream.fingerprints import Fingerprint
 from gateway.upstream.heads import BadReply
+from gateway.upstream.http2.target import TargetConnection
 from gateway.upstream.idle import IdleLinks
 from gateway.upstream.link import Link
 from gateway.upstream.protocols import protocol_of
-from gateway.upstream.tls import connect_tls
+from gateway.upstream.request import Profile
+from gateway.upstream.shared import SharedLinks
+from gateway.upstream.tls import chose_http2, connect_tls
 
 DNS_LIFE = 30.0
 MAX_NAMES = 10_000
@@ -40,6 +44,7 @@ class Dialer:
         self.admin_port: int | None = None
         self._target_ca: str | None = None
         self.idle = IdleLinks(most_idle)
+        self.shared = SharedLinks(self.idle)
         self.connect_only = ConnectOnly()
         self.logins_tried: WeakSet[Account] = WeakSet()  # These have had a 407 checked with a tunnel.
 
@@ -52,9 +57,11 @@ class Dialer:
         """Trust these roots too, in PEM form, for targets but not for upstreams."""
         self._target_ca = target_ca
 
-    def tls_through(self, spec: Spec) -> ssl.SSLContext:
+    def tls_through(self, spec: Spec, fingerprint: Fingerprint | None = None) -> ssl.SSLContext:
         """For a target, which also trusts `target_ca` and the upstream's `ca`."""
-        return _shared_trusting(self._target_ca, spec.ca) if self._target_ca or spec.ca else self.tls
+        if not (self._target_ca or spec.ca or fingerprint):
+            return self.tls
+        return _shared_trusting(self._target_ca, spec.ca, fingerprint=fingerprint)
 
     async def connect(self, job: Job, attempt: Attempt) -> Link:
         """A connection to the upstream itself. Raises `Failed`."""
@@ -100,11 +107,16 @@ class Dialer:
         self.engine.opened(job, attempt)
         return link
 
-    async def secured_tunnel(self, job: Job, attempt: Attempt, server_name: str) -> Link:
+    async def secured_tunnel(
+        self, job: Job, attempt: Attempt, server_name: str, profile: Profile | None
+    ) -> Link:
         """A tunnel with our own TLS to the target, whose certificate is always verified. Raises `Failed`."""
         link = await self.tunnel(job, attempt)
-        await self.secure(job, attempt, link, server_name, self.tls_through(attempt.upstream.spec))
+        context = self.tls_through(attempt.upstream.spec, profile.fingerprint if profile else None)
+        await self.secure(job, attempt, link, server_name, context)
         self.engine.secured(job, attempt)
+        if profile and chose_http2(link):
+            return TargetConnection(link, self.alarms, profile.preface)
         return link
 
     async def try_tunnel(self, job: Job, like: Attempt) -> Failure | None:
@@ -177,10 +189,10 @@ class Dialer:
         return bool(far and far[0] == self.own[port])
 
 
-def _trusting(*roots: str | None) -> ssl.SSLContext:
+def _trusting(*roots: str | None, fingerprint: Fingerprint | None = None) -> ssl.SSLContext:
     context = ssl.create_default_context()
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Vendors' CAs may lack extensions that no browser needs.
-    context.set_alpn_protocols(["http/1.1"])
+    context.set_alpn_protocols((fingerprint or Fingerprint()).protocols)
     for pem in filter(None, roots):
         context.load_verify_locations(cadata=pem)
     return context

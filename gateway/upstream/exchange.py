@@ -2,32 +2,28 @@
 
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from gateway.policy.model.attempt import Attempt
-from gateway.policy.model.failures import Blame, Failed, Failure, Kind, Stage
+from gateway.policy.model.failures import Failed, Failure, Kind, Stage
 from gateway.policy.model.job import Job
-from gateway.upstream.bodies import Body, body_of
+from gateway.upstream.bodies import Body, Framed, body_of
 from gateway.upstream.diagnosis import NETWORK_ERRORS, diagnose, refusal
 from gateway.upstream.dialer import Dialer
 from gateway.upstream.echo import Echoed, EchoFilter
 from gateway.upstream.handshakes import MAX_INTERIM, proxy_authorization
 from gateway.upstream.heads import BadReply, Head, read_head
+from gateway.upstream.http2.fields import head_of
+from gateway.upstream.http2.stream import Stream, Unprocessed
+from gateway.upstream.http2.target import TargetConnection
 from gateway.upstream.link import Link
+from gateway.upstream.own_errors import checked_by_tunnel, is_the_targets
 from gateway.upstream.protocols import protocol_of
+from gateway.upstream.request import Request
 from gateway.upstream.vendors import may_be_relayed
 
-
-@dataclass(slots=True)
-class Request:
-    method: str
-    url: str  # An HTTP upstream gets this absolute form, as the client wrote it.
-    path: str  # A target gets this origin form through a tunnel.
-    fields: bytes  # These are the end-to-end header lines, each with its CRLF.
-    server_name: str | None = None  # It is set if the target is reached over TLS.
-    upgrade: str | None = None
-    private: bool = False  # It authenticates the connection (NTLM), so nobody else may use that.
-    body: bytes = b""  # This is sent with the head. The caller writes the rest to the link.
+MAX_UNPROCESSED = 3  # After this many for one job, a target that takes no request has failed.
+_LIVE_TYPES = ("text/event-stream", "application/grpc")
 
 
 class Exchange:
@@ -47,6 +43,7 @@ class Exchange:
         "link",
         "moved_at",
         "request",
+        "sent",
         "size",
     )
 
@@ -60,6 +57,7 @@ class Exchange:
         self.is_open = False
         self.content = b""  # The caller keeps the start of the body here, until it sends that on.
         self.size, self.moved_at = 0, 0.0  # of the body so far
+        self.sent = 0  # bytes
         upstream = attempt.upstream
         # TRACE would have an HTTP upstream echo our credentials, and most of them strip `Upgrade`.
         self._may_forward = (
@@ -85,7 +83,7 @@ class Exchange:
         if request.upgrade or not job.id or (not owner and (changes_exit or request.private)):
             return
         if job.port != self._dialer.admin_port:  # Only new connections pass the admin-port guard.
-            target = (job.host, job.port, request.server_name) if tunnelled else None
+            target = (job.host, job.port, request.server_name, request.profile) if tunnelled else None
             self._route = upstream, attempt.credentials, owner, target
 
     @property
@@ -94,8 +92,9 @@ class Exchange:
         return self._echo is not None and self._echo.holds_body
 
     @property
-    def is_event_stream(self) -> bool:
-        return self.head.noted.get("content-type", "").lower().startswith("text/event-stream")
+    def is_live(self) -> bool:
+        """Whether the body is a stream of messages, which may be far apart."""
+        return self.head.noted.get("content-type", "").lower().startswith(_LIVE_TYPES)
 
     @property
     def is_upstreams_own_error(self) -> bool:
@@ -112,10 +111,11 @@ class Exchange:
 
         Such a request takes one only where that saves a TLS handshake, and where the risk is very small.
         """
-        request, idle, link = self.request, self._dialer.idle, None
-        if self.job.repeatable:
+        request, idle = self.request, self._dialer.idle
+        link: Link | None = self._dialer.shared.join(self._route) if request.is_http2 else None
+        if not link and self.job.repeatable:
             link = idle.take(self._route)
-        elif request.server_name:
+        elif not link and request.server_name:
             is_its_identity = request.private or self.attempt.upstream.may_rotate
             link = idle.take(self._route) if is_its_identity else idle.take_safest(self._route)
         if link:
@@ -123,7 +123,13 @@ class Exchange:
 
     def use(self, link: Link) -> None:
         """Take a connection that has been open for a while."""
-        self.link, self.is_open, link.was_reused = link, True, True
+        link.was_reused = True
+        self._adopt(link)
+
+    def _adopt(self, link: Link) -> None:
+        if isinstance(link, TargetConnection):
+            link = self._dialer.shared.add(self._route, self.attempt.upstream, link)
+        self.link, self.is_open = link, True
         link.wait_until(self.due)
 
     async def open(self) -> None:
@@ -133,10 +139,20 @@ class Exchange:
         if not self._tunnelled:
             self.link = await dialer.connect(job, attempt)
         elif self.request.server_name:
-            self.link = await dialer.secured_tunnel(job, attempt, self.request.server_name)
+            self._adopt(await self._open_secured(self.request.server_name))
         else:
             await self._open_tunnel()
         self.is_open = True
+
+    async def _open_secured(self, server_name: str) -> Link:
+        job, attempt, request, dialer = self.job, self.attempt, self.request, self._dialer
+        if not (request.is_http2 and self._route):
+            return await dialer.secured_tunnel(job, attempt, server_name, request.profile)
+        if stream := await dialer.shared.wait_for_opening(self._route):
+            return stream
+        attempt.began = time.monotonic()  # The wait must not use up its time to connect.
+        opening = dialer.secured_tunnel(job, attempt, server_name, request.profile)
+        return await dialer.shared.open(self._route, (job.host, job.port), opening)
 
     async def _open_tunnel(self) -> None:
         self._may_resend = False
@@ -155,22 +171,43 @@ class Exchange:
         if not self.job.repeatable and self.job.is_abandoned(now):
             self.close()
             raise ConnectionResetError("the client has gone")
+        self._dialer.engine.limits.sent(self.job, attempt, now)
+        if isinstance(self.link, Stream):
+            is_last = request.is_whole and not (request.body or request.trailers)
+            self.link.send_head(request.http2_fields(), is_last=is_last, priority=request.priority)
+            self.sent += len(request.path)  # Most other fields are compressed to a byte or two.
+            if not is_last:
+                self.send_more(request.body)
+            return
         if self._tunnelled:
             line, login = f"{request.method} {request.path} HTTP/1.1\r\n", ""
         else:
             line, login = f"{request.method} {request.url} HTTP/1.1\r\n", proxy_authorization(attempt)
-        self._dialer.engine.limits.sent(self.job, attempt, now)
-        self.link.write_soon(b"".join((line.encode(), request.fields, login.encode(), b"\r\n", request.body)))
+        content = request.http1_content(request.body)
+        data = b"%b%b\r\n%b\r\n%b" % (line.encode(), request.http1_fields(), login.encode(), content)
+        self.link.write_soon(data)
+        self.sent += len(data)
+
+    def send_more(self, content: bytes) -> None:
+        """More of the body, which ends with this if the request is now whole."""
+        request = self.request
+        self.sent += len(content)
+        if isinstance(self.link, Stream):
+            self.link.send(content, is_last=request.is_whole, trailers=request.trailers)
+        else:
+            self.link.write(request.http1_content(content))
 
     async def receive(self, interim: Callable[[Head], None] | None = None) -> None:
         """Read up to the final head. Raises `Failed`, with the link closed, unless it is the target's."""
-        job, attempt, link, is_echo = self.job, self.attempt, self.link, False
+        job, attempt, link, method, is_echo = self.job, self.attempt, self.link, self.request.method, False
         echo = self._echo = (
             EchoFilter(attempt.credentials) if attempt.credentials and not self._tunnelled else None
         )
         try:
             for _ in range(MAX_INTERIM):
-                head = self.head = await read_head(link)
+                head = self.head = (
+                    head_of(await link.read_head()) if isinstance(link, Stream) else await read_head(link)
+                )
                 if echo:
                     echo.check(b"\n".join(head.lines))
                 if head.status >= 200 or head.status == 101:
@@ -181,7 +218,7 @@ class Exchange:
                 raise BadReply("endless interim replies")
             if head.status == 101 and not self.request.upgrade:
                 raise BadReply("101 to a request that asked for no upgrade")
-            self.body = body_of(head, self.request.method)
+            self.body = Framed(link, head, method) if isinstance(link, Stream) else body_of(head, method)
             if self.request.server_name:
                 return None
             if self._tunnelled:
@@ -192,6 +229,8 @@ class Exchange:
         except Echoed:
             is_echo = True
             failure = refusal(attempt, self.head, to_connect=False) or self._echoed()
+        except Unprocessed as error:
+            raise Failed(self._unprocessed(error)) from None
         except NETWORK_ERRORS as error:
             link.abort()
             if not (link.was_reused and isinstance(error, EOFError | ConnectionError) and self._has_time()):
@@ -220,12 +259,21 @@ class Exchange:
         is_relayed = (
             failure.tunnel_opens and not is_echo and may_be_relayed(self.head.status, self.head.noted)
         )
-        if is_relayed and failure.status != 407 and _is_confirmed(job, failure):
+        if is_relayed and failure.status != 407 and is_the_targets(job, failure):
             return None
         link.abort()
         if is_relayed and failure.status == 407 and self._can_resend():  # It may be a vendor's stray one.
             return await self._resend_in_tunnel(interim)
         raise Failed(failure)
+
+    def _unprocessed(self, error: Unprocessed) -> Failure:
+        assert isinstance(self.link, Stream)
+        self.link.connection.retire()
+        self.link.abort()
+        self.attempt.sent = not self.request.is_kept
+        if sum(1 for a in self.job.attempts if a.failure and not a.sent and a.sent_at) < MAX_UNPROCESSED:
+            return Failure(Kind.STALE_CONNECTION, Stage.RESPONSE, str(error))
+        return Failure(Kind.BAD_REPLY, Stage.RESPONSE, str(error), unclear=True)
 
     def _can_resend(self) -> bool:
         return self._may_resend and self._has_time()
@@ -250,33 +298,12 @@ class Exchange:
         return Failure(Kind.TUNNEL_REFUSED, Stage.RESPONSE, detail, status)
 
     async def _attributed(self, failure: Failure) -> Failure:
-        """A target can send junk, a 407 or a vendor's marker. Do not let it cool an upstream that works."""
-        upstream, account = self.attempt.upstream, self.attempt.upstream.account
         if self._tunnelled:
             return replace(failure, unclear=True) if failure.is_upstreams_own else failure
         is_standard = failure.status is not None and may_be_relayed(failure.status, self.head.noted)
-        has_worked = bool(upstream.score.proven or (account and account.working))
-        may_be_imitated = is_standard or (failure.is_upstreams_own and has_worked)
-        if not may_be_imitated or not self._may_log_in_again(has_worked):
-            return failure
-        keeps_reply = is_standard and not self._dialer.engine.limits.is_full(self.job, upstream)
-        if not keeps_reply:
-            self.link.abort()  # The tunnel takes its place under any limit on connections.
-        refused = await self._dialer.try_tunnel(self.job, self.attempt)
-        if refused is None:
-            return replace(failure, unclear=True, tunnel_opens=keeps_reply)
-        is_confirmed = not has_worked or refused.blame is Blame.ACCOUNT or refused.kind is Kind.BAD_REPLY
-        return failure if is_confirmed else replace(failure, unclear=True)
-
-    def _may_log_in_again(self, has_worked: bool) -> bool:
-        """An account that may have a wrong password gets only one more login, and only for a client."""
-        account, tried = self.attempt.upstream.account, self._dialer.logins_tried
-        if account is None:
-            return True
-        may = not account.rejected and (has_worked or (bool(self.job.id) and account not in tried))
-        if may:
-            tried.add(account)
-        return may
+        return await checked_by_tunnel(
+            self._dialer, self.job, self.attempt, self.link, failure, is_standard=is_standard
+        )
 
     def take(self) -> bytes:
         """The content that has arrived so far, without waiting."""
@@ -312,20 +339,14 @@ class Exchange:
         if not self.is_open:
             return
         self.is_open, job, attempt = False, self.job, self.attempt
-        is_clean = not attempt.sent or (self.head.keep_alive and self.body.done and not self.body.surplus)
         is_wanted = not attempt.exit or job.session or job.lease or job.login
+        if isinstance(self.link, Stream):  # Its connection is kept or closed once it has no other.
+            if not is_wanted:
+                self.link.connection.retire()
+            self.link.abort()
+            return
+        is_clean = not attempt.sent or (self.head.keep_alive and self.body.done and not self.body.surplus)
         if reusable and self._route and is_clean and is_wanted and attempt.upstream.may_keep_idle:
             self._dialer.idle.put(self._route, attempt.upstream, self.link)
         else:
             self.link.abort()
-
-
-def _is_confirmed(job: Job, failure: Failure) -> bool:
-    """Whether an error is the target's, given that the upstream can reach the target.
-
-    One exit of a rotating endpoint may fail where the next works, so a 502 or 504 is believed only once a
-    second attempt has brought it too, if there can be one.
-    """
-    earlier = (attempt.failure for attempt in job.attempts if attempt.failure)
-    is_repeated = any(other.tunnel_opens and other.status == failure.status for other in earlier)
-    return failure.status == 503 or is_repeated or not job.repeatable

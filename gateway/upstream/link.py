@@ -78,7 +78,7 @@ class Link(asyncio.Protocol):
         """Reads from now on raise `TimeoutError` at the time that `due` gives."""
         assert self.alarm
         self.alarm.due = due
-        if self.waiter:
+        if self.waiter and not self.waiter.done():
             self.alarm.set()
 
     async def in_time[Result](self, work: Awaitable[Result]) -> Result:
@@ -98,15 +98,16 @@ class Link(asyncio.Protocol):
     async def read(self) -> bytes:
         """All that has arrived, or else the next bytes to arrive. Empty at the end; a reset raises."""
         if not self.buffer and not self.eof and self.alarm:
-            self.waiter = self._loop.create_future()
-            self.alarm.set()
-            try:
-                await self.waiter
-            finally:
-                self.waiter = None
+            await self._arrival()
         if not self.buffer and self.error:
             raise self.error
         return self.take()
+
+    def _arrival(self) -> asyncio.Future[None]:
+        assert self.alarm
+        self.waiter = self._loop.create_future()
+        self.alarm.set()
+        return self.waiter
 
     async def wait(self, other: Link, until: float) -> None:
         """Wait for bytes or a close on this link or the other, but no later than `until`."""
@@ -164,6 +165,14 @@ class Link(asyncio.Protocol):
         if self.alarm:
             self.alarm.cancel()
             self.alarm = None
+
+    @property
+    def is_closed(self) -> bool:
+        return self.transport.is_closing()
+
+    def break_off(self) -> None:
+        """As `abort`, but for a link that another task is reading."""
+        self.transport.abort()
 
     def close(self) -> None:
         self.drop_alarm()

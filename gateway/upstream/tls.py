@@ -37,6 +37,11 @@ async def accept_tls(link: Link, context: ssl.SSLContext) -> None:
     await link.in_time(_start(link, context, None))
 
 
+def chose_http2(link: Link) -> bool:
+    tls = link.transport.get_extra_info("ssl_object")
+    return tls is not None and tls.selected_alpn_protocol() == "h2"
+
+
 async def _start(link: Link, context: ssl.SSLContext, server_name: str | None) -> None:
     loop = asyncio.get_running_loop()
     loop.set_exception_handler(_report)

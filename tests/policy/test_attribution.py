@@ -432,3 +432,10 @@ def test_the_jobs_own_retry_is_a_witness_to_a_body_that_was_cut_while_it_was_hel
     first, second, _ = bench.upstreams
     bench.start(first).fail(Kind.BODY_CUT).next(second).answer().finish()
     assert first.score.failures == 1
+
+
+def test_a_cancel_costs_nothing_however_late_it_comes(bench):
+    request = bench.start(bench.upstreams[0]).send()
+    bench.wait(5)
+    bench.engine.cancelled(request.job, request.attempt)
+    assert (request.upstream.score.error_rate, request.upstream.load.active) == (0, 0)

@@ -1,0 +1,168 @@
+"""Clients' HTTP/2 connections, inside TLS that we have opened. Each stream becomes a request."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from jh2 import events
+from jh2.errors import ErrorCodes
+from jh2.settings import SettingCodes
+
+from gateway.policy.model.failures import Refused
+from gateway.proxy.client import Client
+from gateway.proxy.front import KEEP_ALIVE, MAX_HEAD
+from gateway.proxy.http2 import Http2Client
+from gateway.proxy.replies import plain_error
+from gateway.proxy.requests import Decrypted
+from gateway.tasks import Tasks
+from gateway.upstream.alarms import Alarms
+from gateway.upstream.http2.connection import Connection
+from gateway.upstream.http2.fields import Malformed
+from gateway.upstream.http2.preface import Preface, Priority, settings_frame
+from gateway.upstream.http2.state import MAX_STREAMS
+from gateway.upstream.http2.stream import Stream
+from gateway.upstream.link import Link
+from gateway.upstream.request import MAX_KEPT, profile_of
+
+STREAM_WINDOW = 512 * 1024
+MAX_PRIORITIES = 32  # of a preface
+SETTINGS = {
+    SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+    SettingCodes.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
+    SettingCodes.MAX_HEADER_LIST_SIZE: MAX_HEAD,
+}
+
+
+class Http2Front:
+    def __init__(
+        self,
+        alarms: Alarms,
+        tasks: Tasks,
+        on_request: Callable[[Client], Awaitable[None]],
+        on_end: Callable[[Decrypted], None],
+    ) -> None:
+        self.alarms, self.tasks, self.on_request, self.on_end = alarms, tasks, on_request, on_end
+        self.open: dict[ClientConnection, None] = {}  # the oldest first
+
+    def adopt(self, link: Link, decrypted: Decrypted) -> None:
+        ClientConnection(self, link, decrypted)
+
+    def expire(self) -> None:
+        since = time.monotonic() - KEEP_ALIVE
+        for connection in [each for each in self.open if each.heard_at < since and not each.serving]:
+            connection.go_away()
+
+    def close_one_idle(self) -> bool:
+        idle = next((each for each in self.open if not each.streams and not each.is_closed), None)
+        if idle:
+            idle.go_away()
+        return idle is not None
+
+    def close(self, *, busy_too: bool) -> None:
+        for connection in list(self.open):
+            connection.go_away(at_once=busy_too)
+
+
+class ClientConnection(Connection):
+    BACKLOG = STREAM_WINDOW
+
+    def __init__(self, front: Http2Front, link: Link, decrypted: Decrypted) -> None:
+        super().__init__(link, front.alarms, SETTINGS.items(), is_client=False)
+        self._front, self._decrypted = front, decrypted
+        self.serving: dict[Stream, asyncio.Task[Any]] = {}
+        self._held: dict[Stream, Http2Client] = {}  # Each waits for the rest of a small body.
+        self._preface: Preface | None = Preface(settings=())  # until the first request
+        self._is_going_away = False
+        self._handlers |= {
+            events.RequestReceived: self._on_request,
+            events.PriorityUpdated: self._on_priority,
+        }
+        front.open[self] = None
+        self.write(settings_frame(SETTINGS.items()))
+        self._take_over(link)
+
+    def go_away(self, *, at_once: bool = True) -> None:
+        if not self._is_going_away:
+            self._is_going_away = True
+            self._state.close_connection()
+            self.flush()
+        if at_once or not self.streams:
+            self.close()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        super().connection_lost(exc)
+        if self in self._front.open:
+            del self._front.open[self]
+            self._front.on_end(self._decrypted)
+
+    def _on_settings(self, event: Any) -> None:
+        if self._preface and not self._preface.settings:
+            sent = tuple((int(id), change.new_value) for id, change in event.changed_settings.items())
+            self._preface = self._preface._replace(settings=sent)
+        super()._on_settings(event)
+
+    def _on_window(self, event: Any) -> None:
+        if self._preface and not event.stream_id:
+            self._preface = self._preface._replace(window_update=self._preface.window_update + event.delta)
+        super()._on_window(event)
+
+    def _on_priority(self, event: Any) -> None:
+        if self._preface:
+            priorities = (*self._preface.priorities, (event.stream_id, _priority(event)))
+            self._preface = self._preface._replace(priorities=priorities[:MAX_PRIORITIES])
+
+    def _on_request(self, event: Any) -> None:
+        decrypted, stream = self._decrypted, Stream(self, event.stream_id)
+        if self._preface:
+            preface, self._preface = self._preface._replace(first_stream=min(stream.id, 255)), None
+            decrypted.profile = profile_of(decrypted.profile.fingerprint, preface)
+        if self._is_going_away:
+            self.send_reset(stream, ErrorCodes.REFUSED_STREAM)
+            return
+        self.streams[stream.id] = stream
+        priority = _priority(event.priority_updated) if event.priority_updated else None
+        client = Http2Client(stream, event.headers, priority, decrypted)
+        try:
+            client.check()
+        except Malformed as error:
+            client.send_reply(plain_error(400, f"malformed request: {error}"))
+            stream.close()
+            return
+        # A length that turns out to be false must not have been passed on.
+        if stream.left and stream.left <= MAX_KEPT and client.header("expect") is None:
+            self._held[stream] = client
+        else:
+            self._start(client)
+
+    def _on_end(self, event: Any) -> None:
+        super()._on_end(event)
+        if self._held and (stream := self.streams.get(event.stream_id)) in self._held:
+            self._start(self._held.pop(stream))
+
+    def _start(self, client: Http2Client) -> None:
+        self.serving[client.stream] = self._front.tasks.spawn(self._serve(client))
+
+    async def _serve(self, client: Http2Client) -> None:
+        try:
+            await self._front.on_request(client)
+        except Refused as refused:
+            client.send_reply(plain_error(refused.status, str(refused)))
+        except ConnectionError:
+            return
+        finally:
+            self.serving.pop(client.stream, None)
+            self.heard_at = time.monotonic()
+            client.stream.close()
+
+    def _fail_stream(self, stream: Stream, error: Exception) -> None:
+        """The client has cancelled its request, or has gone."""
+        stream.fail(error)
+        stream.close()
+        self._held.pop(stream, None)
+        if task := self.serving.pop(stream, None):
+            task.cancel()
+
+
+def _priority(event: Any) -> Priority:
+    return Priority(event.weight, event.depends_on, event.exclusive)
