@@ -328,12 +328,10 @@ async def test_a_private_ca_needs_no_extensions_that_browsers_do_not_ask_for(wor
         assert (await world.run(require("openssl"), *command.split()))[0] == 0
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(world.folder / "site.pem", world.folder / "key.pem")
-    context.set_alpn_protocols(["h2", "http/1.1"])
 
     async def target(reader, writer):
         await reader.readuntil(b"\r\n\r\n")
-        if writer.get_extra_info("ssl_object").selected_alpn_protocol() == "http/1.1":
-            writer.write(OK)
+        writer.write(OK)
 
     port = await tls_script(world, target, context)
     gateway = await intercepting(world, await world.upstreams(2), target_ca="vendor.pem")

@@ -211,6 +211,7 @@ async def test_a_silent_upstream_is_charged_though_its_client_closes_first(world
     writer.write(b"GET / HTTP/1.1\r\nHost: site.test\r\n\r\n")
     await until(lambda: site.hits)
     writer.close()
+    await ask(await secured(gateway, site.tls_port), "GET / HTTP/1.1\r\nHost: site.test")  # the witness
     await gateway.quiet()
     assert (await gateway.view(upstreams[0]))["failures"] == 1
 
