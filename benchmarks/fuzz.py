@@ -33,14 +33,15 @@ with atheris.instrument_imports(include=["gateway"]):
     from gateway.policy.model.upstream import Upstream, Vendor
     from gateway.proxy import socks
     from gateway.proxy.answers import SEARCHED
-    from gateway.proxy.hello import FirstBytes, classify, read_hello
     from gateway.proxy.requests import authorised, basic_credentials, checked_target, own_request, target_of
     from gateway.signs import retry_after
     from gateway.upstream.alarms import Alarms
     from gateway.upstream.bodies import body_of
     from gateway.upstream.decoding import decoded
     from gateway.upstream.diagnosis import NETWORK_ERRORS
+    from gateway.upstream.fingerprints import Fingerprint
     from gateway.upstream.heads import read_head
+    from gateway.upstream.hello import Hello, read_hello
     from gateway.upstream.link import Link
     from gateway.upstream.protocols import protocol_of
 
@@ -80,9 +81,10 @@ async def handshake(scheme: str, link: Link) -> None:
 
 
 def hello(data: bytes) -> None:
-    if classify(data) is FirstBytes.HELLO:
+    if isinstance(first := read_hello(data), Hello):
+        Fingerprint.of(first)
         with suppress(Refused):
-            checked_target(read_hello(data).server_name, 443)
+            checked_target(first.server_name, 443)
 
 
 def encoded_body(data: bytes) -> None:

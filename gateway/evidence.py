@@ -37,6 +37,7 @@ def describe(job: Job, env: Environment) -> dict[str, Any]:
         "error": job.error,
         "outcome": outcome_of(job),
         "verdict": job.verdict.detail if job.verdict else None,
+        "unopened": job.unopened,
         "open": not job.over,
         "latency_ms": milliseconds(job.latency),
         "bytes": job.bytes,

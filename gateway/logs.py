@@ -130,6 +130,8 @@ def _log_job(logger: logging.Logger, level: int, job: Job, env: Environment) -> 
         outcome += f" via {fields['upstream']} in {fields['latency_ms']} ms, {job.bytes} bytes"
     if job.verdict:
         outcome += f"; {job.verdict.detail}"
+    if job.unopened:
+        outcome += f"; left unopened: {job.unopened}"
     if job.error and job.attempts and (last := job.attempts[-1].failure) and last.detail not in job.error:
         outcome += f"; last: {last.detail}"
     text = f"request {job.id} {job.method} {fields['target']} {job.status or '-'}: {outcome}"

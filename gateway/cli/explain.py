@@ -86,6 +86,7 @@ def _show_request(request: Json) -> None:
             ("Status", request["status"]),
             ("Outcome", request["outcome"]),
             ("Verdict", request["verdict"]),
+            ("Left unopened", request.get("unopened")),
             ("Error", request["error"] and show.text(request["error"], "red")),
             ("Upstream", request["upstream"]),
             ("Latency", show.milliseconds(request["latency_ms"])),

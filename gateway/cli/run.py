@@ -97,7 +97,7 @@ async def _serve_command(
         if not gateway.engine.pool.upstreams:
             raise ConfigError("there are no upstreams, so the command was not started")
         returncode = await _run_command(gateway, command, session)
-    for line in report.summary(gateway.engine):
+    for line in report.summary(gateway.engine, gateway.proxy.interceptor.unopened):
         report.say(line)
     return returncode
 

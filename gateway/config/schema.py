@@ -15,6 +15,7 @@ from gateway.config.values import (
     Country,
     Duration,
     FileName,
+    InterceptSetting,
     Interval,
     Listen,
     PoolName,
@@ -97,7 +98,7 @@ class SiteSection(Section):
     pace_statuses: Statuses = _SITE.pace_statuses
     block_body: BlockTexts = _SITE.block_body
     retry_blocked: bool = _SITE.retry_blocked
-    intercept: bool = _SITE.intercept
+    intercept: InterceptSetting = _SITE.intercept
     rotate: Annotated[Rotate, _AnyCase] = _SITE.rotate
 
     def over(self, inherited: SiteRule) -> SiteRule:
@@ -161,7 +162,7 @@ class SettingsFile(Section):
     log: Log = Log()
     strategy: Annotated[Strategy, _AnyCase] = _RULES.strategy
     standby: bool = _RULES.standby
-    intercept: bool = _SITE.intercept
+    intercept: InterceptSetting = _SITE.intercept
     target_ca: FileName | None = None
     ca: CaSection | None = None
     # The entries are checked one by one, since there may be very many.
@@ -187,7 +188,7 @@ class SettingsFile(Section):
     def rules(self, *, intercept: bool, retry_blocked: bool) -> Rules:
         """The arguments are the command line's flags. They override the file's value of the same key."""
         sites = dict(self.sites)
-        defaults = sites.pop(EVERY_SITE, SiteSection()).over(SiteRule(intercept=intercept or self.intercept))
+        defaults = sites.pop(EVERY_SITE, SiteSection()).over(SiteRule(intercept=self.intercept or intercept))
         if retry_blocked:
             defaults = replace(defaults, retry_blocked=True)
         return Rules(

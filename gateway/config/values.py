@@ -5,10 +5,11 @@ import re
 from typing import Annotated, NamedTuple
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
 
 from gateway.config.lists.fields import read_host, read_scheme
 from gateway.policy.model.options import country_code
+from gateway.policy.model.rules import Intercept
 from gateway.policy.model.spec import authority
 from gateway.signs import EVERY_SITE
 
@@ -109,6 +110,16 @@ def _block_texts(texts: tuple[str, ...]) -> tuple[str, ...]:
     return texts
 
 
+def _intercept(value: object) -> Intercept:
+    if str(value).lower() == "force":
+        return "force"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValueError:
+        raise ValueError("expected true, false or force") from None
+
+
+InterceptSetting = Annotated[Intercept, PlainValidator(_intercept)]
 Listen = Annotated[Address, PlainValidator(read_address)]
 Interval = Annotated[float, BeforeValidator(_seconds)]  # Unlike a Duration, it may be zero.
 Duration = Annotated[float, Field(gt=0), BeforeValidator(_seconds)]

@@ -8,9 +8,9 @@ from gateway.policy.model.attempt import EARLIEST_HEDGE, Attempt, Role
 from gateway.policy.model.failures import Failed, Failure, Kind, Refused, Stage
 from gateway.policy.model.job import Job
 from gateway.proxy.attempts import Race, Step, explained
-from gateway.proxy.hello import FirstBytes, classify, starts_like_tls
 from gateway.proxy.services import Services
 from gateway.upstream.diagnosis import NETWORK_ERRORS, diagnose
+from gateway.upstream.hello import FirstBytes, Hello, HelloReader, NoHello, starts_like_tls
 from gateway.upstream.link import Link
 
 FIRST_BYTES_WAIT = 1.0  # A client that means to use a tunnel sends something within this time.
@@ -19,14 +19,14 @@ FIRST_BYTES_WAIT = 1.0  # A client that means to use a tunnel sends something wi
 class Opening:
     """`attempt` and `link` are the current tunnel. This class owns it only while `job.carrier` is set."""
 
-    __slots__ = ("_client", "_engine", "_job", "_services", "attempt", "is_tls", "link")
+    __slots__ = ("_client", "_engine", "_job", "_reader", "_services", "attempt", "is_tls", "link")
 
     attempt: Attempt
     link: Link
 
-    def __init__(self, services: Services, job: Job, client: Link) -> None:
+    def __init__(self, services: Services, job: Job, client: Link, reader: HelloReader) -> None:
         self._services, self._job, self._client = services, job, client
-        self._engine = services.engine
+        self._engine, self._reader = services.engine, reader
         self.is_tls = False
 
     async def open(self) -> None:
@@ -45,7 +45,7 @@ class Opening:
             self._job.carrier = None
             self._engine.failed(self._job, self.attempt, failure)
             await self.open()
-        if first is FirstBytes.HELLO:
+        if isinstance(first, Hello):
             self.is_tls = True
             await self._send_hello(self._client.take())
         if self._engine.is_revoked(self._job, self.attempt):
@@ -83,7 +83,7 @@ class Opening:
             raise ConnectionAbortedError("the tunnel was never used")
         self.attempt.stage_began = time.monotonic()
         job.stop_clock(self.attempt.stage_began - began)
-        return FirstBytes.OTHER if link.buffer else first
+        return NoHello.OTHER if link.buffer else first
 
     async def _wait_while_unused(self, until: float) -> None:
         """If the tunnel gives way to other work, its client gets another when it speaks."""
@@ -107,9 +107,9 @@ class Opening:
     async def _wait_for_bytes(self, until: float) -> FirstBytes:
         client, link = self._client, self.link
         while True:
-            first = classify(client.buffer) if client.buffer else FirstBytes.PARTIAL
+            first = self._reader.read(client.buffer)
             gone = client.eof and (link.eof or client.transport.is_closing())
-            if first is not FirstBytes.PARTIAL or link.buffer or gone or time.monotonic() >= until:
+            if first is not NoHello.PARTIAL or link.buffer or gone or time.monotonic() >= until:
                 return first
             await link.wait(client, until)
 

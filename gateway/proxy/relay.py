@@ -11,9 +11,9 @@ from gateway.policy.model.failures import Failure, Kind, Stage
 from gateway.policy.model.job import Job
 from gateway.policy.model.results import HANDSHAKE_END, Transfer
 from gateway.proxy import splice
-from gateway.proxy.hello import ends_with_close_notify
 from gateway.proxy.services import Services
 from gateway.upstream.alarms import Alarm, Alarms
+from gateway.upstream.hello import ends_with_close_notify
 from gateway.upstream.link import Link
 from gateway.upstream.transports import close, flush, half_close
 

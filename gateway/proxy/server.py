@@ -79,8 +79,8 @@ class Proxy:
         inside = self._new_front(self._on_decrypted, Link.abort)
         self._http2 = Http2Front(dialer.alarms, self.tasks, self._on_decrypted, self._on_decrypted_end)
         self._fronts.append(self._http2)
-        interceptor = Interceptor(engine, inside, self._http2, context_for, self.tasks, self._handshakes)
-        self.tunnels = Tunnels(self._services, interceptor, self._finish)
+        self.interceptor = Interceptor(engine, inside, self._http2, context_for, self.tasks, self._handshakes)
+        self.tunnels = Tunnels(self._services, self.interceptor, self._finish)
         self._draining = False
         engine.env.listeners.append(self._on_event)
 

@@ -13,6 +13,7 @@ from gateway.proxy.interception import Interceptor
 from gateway.proxy.opening import Opening
 from gateway.proxy.relay import Relay
 from gateway.proxy.services import Services
+from gateway.upstream.hello import HelloReader
 from gateway.upstream.link import Link
 
 
@@ -36,17 +37,18 @@ class Tunnels:
 
     async def serve(self, job: Job, client: Link, replies: Replies) -> None:
         """Returns once the relay or the interceptor has the connection."""
+        reader = HelloReader()
         if not job.site.rule.intercept:
             self._unanswered[job] = replies
         else:
             client.write_soon(replies.accepted(job))
-            await self._interceptor.wait_for_hello(client)
-            if self._interceptor.take(job, client):
+            await self._interceptor.wait_for_hello(client, reader)
+            if self._interceptor.take(job, client, reader.read(client.buffer)):
                 return
             if client.eof and not client.buffer:
                 client.close()
                 return
-        opening = Opening(self._services, job, client)
+        opening = Opening(self._services, job, client, reader)
         self._clients[job] = client
         try:
             if job.options.lease:
@@ -58,7 +60,7 @@ class Tunnels:
                 client.write_soon(replies.accepted(job))
             first = await opening.first_bytes()
             # The hello may have come late, or may name a site where the CONNECT gave only an address.
-            if self._interceptor.take(job, client):
+            if self._interceptor.take(job, client, reader.read(client.buffer)):
                 opening.abandon()
                 self._ended(job, None)
                 return

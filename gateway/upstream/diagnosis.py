@@ -64,7 +64,8 @@ def refusal(attempt: Attempt, head: Head, *, to_connect: bool) -> Failure | None
 def _cause(error: Exception) -> str:
     match error:
         case ssl.SSLCertVerificationError():
-            return f"{error.reason}: {error.verify_message.partition(', ')[0]}"  # The rest names the host.
+            why = error.verify_message.partition(", ")[0]  # The rest names the host.
+            return f"{error.reason}: {why.replace('Hostname', 'hostname')}"  # `ssl` and aiofastnet differ.
         case ssl.SSLError():
             return getattr(error, "reason", None) or "the TLS connection failed"
         case socket.gaierror() | UnicodeError():

@@ -18,6 +18,7 @@ from gateway.policy.model.upstream import Account
 from gateway.upstream.alarms import Alarms
 from gateway.upstream.batches import Batches, Step
 from gateway.upstream.connect_only import ConnectOnly
+from gateway.upstream.contexts import Contexts
 from gateway.upstream.diagnosis import NETWORK_ERRORS, diagnose
 from gateway.upstream.fingerprints import Fingerprint
 from gateway.upstream.heads import BadReply
@@ -43,6 +44,7 @@ class Dialer:
         self.own: dict[int, str] = {}  # This maps each port that the gateway listens on to its host.
         self.admin_port: int | None = None
         self._target_ca: str | None = None
+        self._contexts = Contexts()
         self.idle = IdleLinks(most_idle)
         self.shared = SharedLinks(self.idle)
         self.connect_only = ConnectOnly()
@@ -59,12 +61,14 @@ class Dialer:
 
     def tls_through(self, spec: Spec, fingerprint: Fingerprint | None = None) -> ssl.SSLContext:
         """For a target, which also trusts `target_ca` and the upstream's `ca`."""
-        if not (self._target_ca or spec.ca or fingerprint):
-            return self.tls
-        return _shared_trusting(self._target_ca, spec.ca, fingerprint=fingerprint)
+        roots = self._target_ca, spec.ca
+        verifier = _shared_trusting(*roots) if any(roots) else self.tls
+        if not fingerprint:
+            return verifier
+        return self._contexts.imitating(fingerprint, verifier, partial(_trusting, *roots))
 
-    async def connect(self, job: Job, attempt: Attempt) -> Link:
-        """A connection to the upstream itself. Raises `Failed`."""
+    async def connect(self, job: Job, attempt: Attempt, inner: ssl.SSLContext | None = None) -> Link:
+        """A connection to the upstream itself. `inner` is for our TLS to the target. Raises `Failed`."""
         if attempt.upstream.vendor.idle and (full := self.engine.limits.in_the_way_of(attempt.upstream)):
             self.idle.close_oldest(lambda upstream: full in (upstream.load, upstream.vendor))
         due = self.engine.timeouts.due
@@ -90,12 +94,12 @@ class Dialer:
             raise Refused(403, "the gateway's admin port cannot be reached through the proxy")
         if SCHEMES[spec.scheme].tls:
             attempt.enter(Stage.PROXY_TLS, time.monotonic())
-            await self.secure(job, attempt, link, spec.host, self.tls)
+            await self.secure(job, attempt, link, spec.host, self.tls, inner)
         return link
 
-    async def tunnel(self, job: Job, attempt: Attempt) -> Link:
+    async def tunnel(self, job: Job, attempt: Attempt, inner: ssl.SSLContext | None = None) -> Link:
         """A tunnel to the job's target. Raises `Failed`."""
-        link = await self.connect(job, attempt)
+        link = await self.connect(job, attempt, inner)
         attempt.enter(Stage.HANDSHAKE, time.monotonic())
         try:
             await protocol_of(attempt.upstream.spec).handshake(job, attempt, link)
@@ -111,8 +115,8 @@ class Dialer:
         self, job: Job, attempt: Attempt, server_name: str, profile: Profile | None
     ) -> Link:
         """A tunnel with our own TLS to the target, whose certificate is always verified. Raises `Failed`."""
-        link = await self.tunnel(job, attempt)
         context = self.tls_through(attempt.upstream.spec, profile.fingerprint if profile else None)
+        link = await self.tunnel(job, attempt, context)
         await self.secure(job, attempt, link, server_name, context)
         self.engine.secured(job, attempt)
         if profile and chose_http2(link):
@@ -138,10 +142,16 @@ class Dialer:
         return None
 
     async def secure(
-        self, job: Job, attempt: Attempt, link: Link, host: str, context: ssl.SSLContext
+        self,
+        job: Job,
+        attempt: Attempt,
+        link: Link,
+        host: str,
+        context: ssl.SSLContext,
+        inner: ssl.SSLContext | None = None,
     ) -> None:
         try:
-            await connect_tls(link, context, host)
+            await connect_tls(link, context, host, inner)
         except BaseException as error:
             link.abort()
             if isinstance(error, OSError | UnicodeError):
@@ -189,10 +199,10 @@ class Dialer:
         return bool(far and far[0] == self.own[port])
 
 
-def _trusting(*roots: str | None, fingerprint: Fingerprint | None = None) -> ssl.SSLContext:
+def _trusting(*roots: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Vendors' CAs may lack extensions that no browser needs.
-    context.set_alpn_protocols((fingerprint or Fingerprint()).protocols)
+    context.set_alpn_protocols(["http/1.1"])
     for pem in filter(None, roots):
         context.load_verify_locations(cadata=pem)
     return context

@@ -8,14 +8,20 @@ import aiofastnet
 
 from gateway.upstream.link import Link
 from gateway.upstream.transports import flush
+from gateway.upstream.verification import SplitContext
 
 BUFFER = 4 * (16 * 1024 + 64)  # Each connection has two, which hold this many whole records.
 
 
-async def connect_tls(link: Link, context: ssl.SSLContext, server_name: str) -> None:
+async def connect_tls(
+    link: Link, context: ssl.SSLContext, server_name: str, inner: ssl.SSLContext | None = None
+) -> None:
+    """`inner` is for the TLS that will run inside this one, if any."""
     if link.eof or link.buffer:
         raise ConnectionResetError("it closed or spoke before the TLS handshake")
-    await link.in_time(_start(link, context, server_name))
+    # The loop's own TLS cannot run inside aiofastnet's.
+    start = _start_on_loop if _needs_wrap_bio(inner or context) else _start
+    await link.in_time(start(link, context, server_name))
 
 
 async def accept_tls(link: Link, context: ssl.SSLContext) -> None:
@@ -55,6 +61,19 @@ async def _start(link: Link, context: ssl.SSLContext, server_name: str | None) -
         ssl_incoming_bio_size=BUFFER,
         ssl_outgoing_bio_size=BUFFER,
     )
+
+
+def _needs_wrap_bio(context: ssl.SSLContext) -> bool:
+    """aiofastnet goes straight to OpenSSL's context, and so misses what Python adds to that."""
+    return isinstance(context, SplitContext) or context.post_handshake_auth
+
+
+async def _start_on_loop(link: Link, context: ssl.SSLContext, server_name: str) -> None:
+    loop = asyncio.get_running_loop()
+    transport = await loop.start_tls(link.transport, link, context, server_hostname=server_name)
+    if transport is None:
+        raise ConnectionResetError("it closed after the TLS handshake")
+    link.transport = transport
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

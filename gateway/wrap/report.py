@@ -48,7 +48,7 @@ def on_exemptions(inherited: Sequence[str]) -> Iterator[str]:
         yield f"these are in no_proxy, so they go direct: {', '.join(hosts)}"
 
 
-def summary(engine: Engine) -> Iterator[str]:
+def summary(engine: Engine, unopened: int) -> Iterator[str]:
     stats, sites = engine.stats, engine.sites.all()
     if not stats.jobs:
         yield "no request came through the gateway. A client that ignores the proxy variables goes direct"
@@ -66,6 +66,11 @@ def summary(engine: Engine) -> Iterator[str]:
         yield f"learned pace for {site.name}: {site.pace.gap:.3g} s between one exit's requests"
     if len(paced) > PACES_SHOWN:
         yield f"learned a pace for {_count(len(paced) - PACES_SHOWN, 'more site')}"
+    if unopened:
+        yield (
+            f"{_count(unopened, 'tunnel')} of a browser stayed unopened to keep its TLS fingerprint, so the "
+            "requests inside were not rotated, paced or retried. `intercept: force` opens them"
+        )
 
 
 def _count(number: int, noun: str) -> str:

@@ -56,3 +56,15 @@ async def test_a_gateway_that_opens_nothing_needs_none_and_one_that_is_down_rais
     assert await args_for(await world.gateway()) == []
     with pytest.raises(RotagateError):
         chromium_args(Gateway(admin_url=f"http://127.0.0.1:{free_port()}"))
+
+
+async def test_a_websocket_is_opened_too_though_its_hello_is_another(world):
+    site, gateway = await world.site(), await intercepting(world, await world.upstreams(2))
+    echo = """url => new Promise((done, fail) => {
+        const socket = new WebSocket(url);
+        Object.assign(socket, {onopen: () => socket.send("hi"), onmessage: m => done(m.data), onerror: fail});
+    })"""
+    async with chromium(trust=await args_for(gateway)) as browser:
+        page = await (await AsyncSession(settings_for(gateway)).new_context(browser)).new_page()
+        await page.goto(site.url(tls=True))
+        assert await page.evaluate(echo, site.url("/ws", tls=True).replace("https", "wss")) == "hi"

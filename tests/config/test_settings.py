@@ -248,3 +248,12 @@ def test_choices_take_any_letter_case_and_statuses_need_no_brackets(load: Load) 
         "json",
     )
     assert (rule.rotate, rule.pace_statuses) == ("connection", {429, 503})
+
+
+def test_intercept_may_be_forced_and_the_flag_leaves_it_so(load: Load, tmp_path: Path) -> None:
+    load("intercept: Force\nsites: {a.test: {}, b.test: {intercept: 'true'}, c.test: {intercept: false}}")
+    rules = load_settings(tmp_path / "gateway.yaml", env={}, intercept=True).rules
+    assert [rule.intercept for rule in rules.sites.values()] == ["force", True, False]
+    assert load("sites: {a.test: {intercept: force}}").intercepts
+    with pytest.raises(ConfigError, match="intercept: expected true, false or force"):
+        load("intercept: always")

@@ -137,6 +137,16 @@ def test_where_tls_is_opened_only_plain_requests_lead_to_questions(bench, result
     assert bool(bench.engine.questions.due()) == asked
 
 
+def test_a_tunnel_that_was_left_unopened_leads_to_a_question(bench):
+    def cut(request):
+        request.job.unopened = "its hello cannot be reproduced"
+        return request.transfer(cut=True)
+
+    bench.load(specs(6), other_sites=SiteRule(intercept=True))
+    fault(bench, 3, result=cut)
+    assert bench.engine.questions.due()
+
+
 @pytest.mark.parametrize(("options", "user"), [({"rotating": True}, ""), ({}, "lease-x")])
 def test_the_faults_of_a_rotating_or_leased_upstream_only_lower_its_rank(options, user):
     bench = known(**options)

@@ -53,10 +53,14 @@ def test_one_that_names_two_entries_is_refused():
         ("2001:db8::a", "bank.test", True, False),
         ("192.0.2.9", "shop.test", True, None),
         ("any.test", "bank.test", True, None),
+        ("any.test", "any.test", "force", True),
+        ("shop.test", "forced.test", False, True),
+        ("forced.test", "shop.test", False, True),
     ],
 )
 def test_the_target_decides_what_is_opened_unless_it_is_only_an_address(target, name, by_default, opens):
     entries = {"bank.test": SiteRule(), "192.0.2.9": SiteRule(), "shop.test": SiteRule(intercept=True)}
+    entries["forced.test"] = SiteRule(intercept="force")
     sites = Bench(specs(1), sites=entries, other_sites=SiteRule(intercept=by_default)).engine.sites
     if opens is None:
         with pytest.raises(Refused):

@@ -11,11 +11,11 @@ from gateway.policy.model.failures import Failed
 from gateway.policy.model.options import NO_OPTIONS
 from gateway.policy.model.spec import Spec
 from gateway.proxy import socks
-from gateway.proxy.hello import FirstBytes, classify
 from gateway.upstream.alarms import Alarms
 from gateway.upstream.bodies import body_of
 from gateway.upstream.diagnosis import NETWORK_ERRORS
 from gateway.upstream.heads import read_head
+from gateway.upstream.hello import NoHello, read_hello
 from gateway.upstream.link import Link
 from gateway.upstream.protocols import protocol_of
 from tests.kit import client_hello
@@ -107,9 +107,9 @@ def test_a_socks_client(pieces):
 @given(splits(HELLO[5:]), st.floats(0, 1, exclude_max=True))
 def test_a_hello_in_any_records_is_whole_only_at_its_last_byte(records, fraction):
     data = b"".join(HELLO[:3] + len(record).to_bytes(2) + record for record in records)
-    assert classify(data[: int(len(data) * fraction)]) is FirstBytes.PARTIAL
-    assert classify(data) is FirstBytes.HELLO
-    assert classify(data + b"\x17") is FirstBytes.OTHER
+    assert read_hello(data[: int(len(data) * fraction)]) is NoHello.PARTIAL
+    assert read_hello(data).message == HELLO[5:]
+    assert read_hello(data + b"\x17") is NoHello.OTHER
 
 
 @given(st.data(), st.sampled_from(list(REPLIES)), st.binary(max_size=30))

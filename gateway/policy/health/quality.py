@@ -77,7 +77,7 @@ class Quality:
             weight = max(weight, SUSPECT / 2)
         trust.suspicion = max(0.0, min(SUSPECT, trust.suspicion + (weight or -USUAL_WEIGHT)))
         # Where we open TLS, the requests themselves show the certificate.
-        is_verified = job.server_name or (job.site.rule.intercept and not page)
+        is_verified = job.server_name or (job.site.rule.intercept and not (page or job.unopened))
         if not is_verified and (trust.suspicion == SUSPECT or self._questions.is_owed(upstream)):
             question = Question(job.site.name, job.host, job.port, page, job.session is not None)
             self._questions.suspect(upstream, question, now)

@@ -90,6 +90,7 @@ class Job:
     id: str = ""  # It stays empty for a job of the gateway's own.
     url: int = 0  # a hash of a request's URL. A tunnel has none.
     server_name: str | None = None  # for our own TLS to the target, if there is any
+    unopened: str | None = None  # why a tunnel was passed through, though its site is opened
     login: Login | None = None
     session: Session | None = None
     lease: Lease | None = None

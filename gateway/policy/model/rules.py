@@ -6,6 +6,7 @@ from typing import Literal
 
 Strategy = Literal["adaptive", "round_robin", "random", "least_connections"]
 Rotate = Literal["auto", "request", "connection"]
+Intercept = bool | Literal["force"]  # "force" opens even a browser whose hello cannot be reproduced.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,7 @@ class SiteRule:
     pace_statuses: frozenset[int] = frozenset()  # besides 429
     block_body: tuple[str, ...] = ()
     retry_blocked: bool = False
-    intercept: bool = False
+    intercept: Intercept = False
     rotate: Rotate = "auto"
 
     @property

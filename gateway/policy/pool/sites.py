@@ -40,11 +40,11 @@ class Sites:
     def opens(self, target: str, server_name: str) -> bool:
         """Whether TLS to the target is opened. Raises `Refused` if the server name's entry says otherwise."""
         own, named = (self._configured.get(site_of(name, self._configured)) for name in (target, server_name))
-        opens = own.rule.intercept if own else self._other_sites.intercept
-        if named is None or named.rule.intercept == opens:
+        opens = bool(own.rule.intercept if own else self._other_sites.intercept)
+        if named is None or bool(named.rule.intercept) == opens:
             return opens
         if own is None and (named.rule.intercept or _is_address(target)):
-            return named.rule.intercept
+            return not opens
         # Opening it would go against one site's rules, and passing it through would dodge the other's.
         raise Refused(421, f"a CONNECT to {target} was followed by a ClientHello for {server_name}")
 
