@@ -285,3 +285,11 @@ def test_a_probe_that_we_could_not_make_does_not_lengthen_a_pause():
     bench.wait(2)
     bench.start().fail(Kind.LOCAL_RESOURCE)
     assert its.health.state is State.PROBE
+
+
+def test_a_pause_is_announced_once_and_a_rejected_country_does_not_replace_it():
+    bench, its = account(9, username="al-{country}")
+    reject(bench, bench.upstreams[:1], user="country-de")
+    bench.engine.accounts.set(its, Health(State.PROBE, Kind.PROXY_AUTH, level=1))
+    reject(bench, bench.upstreams[1:2], user="country-de")
+    assert (its.health.level, bench.take(Notice)) == (2, [])

@@ -439,3 +439,9 @@ def test_a_cancel_costs_nothing_however_late_it_comes(bench):
     bench.wait(5)
     bench.engine.cancelled(request.job, request.attempt)
     assert (request.upstream.score.error_rate, request.upstream.load.active) == (0, 0)
+
+
+def test_a_site_that_has_given_only_tunnels_has_no_page_to_be_such_a_witness(bench):
+    request = leave(bench, bench.upstreams[0])
+    bench.start(bench.upstreams[1]).transfer()
+    assert time_out(request).failures == 0

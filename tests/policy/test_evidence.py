@@ -5,7 +5,7 @@ from itertools import cycle, islice
 import pytest
 
 from gateway.policy.health import quality
-from gateway.policy.model.breaker import State
+from gateway.policy.model.breaker import HEALTHY, Health, State
 from gateway.policy.model.events import CloseTunnels
 from gateway.policy.model.failures import Kind
 from gateway.policy.model.results import Answer, Outcome
@@ -283,3 +283,31 @@ def test_a_fault_that_most_peers_show_raises_no_suspicion_by_itself(bench):
     first = bench.upstreams[0]
     bench.engine.sites.of("0.test").baseline.rates["answered 503"] = 0.6
     assert not give(bench, 503, [first]).upstream.is_in_doubt
+
+
+def test_a_tunnel_between_two_pages_does_not_hide_that_they_are_the_same(bench):
+    first = bench.upstreams[0]
+    bench.start(first, host="1.test").page(digest=7, size=10)
+    bench.start(first, host="2.test").transfer()
+    assert bench.start(first, host="0.test").page(digest=7, size=10).job.outcome is Outcome.BROKEN
+
+
+def test_an_upstream_with_faults_on_a_site_does_not_set_what_is_usual_there(bench):
+    first = fault(bench, 2).upstream
+    give(bench, None, [first] * 3, "1.test")
+    give(bench, 302, [first])
+    assert rate(bench, "answered 302") == 0
+
+
+def test_a_page_ends_a_stored_block_for_bad_results(bench):
+    first = bench.upstreams[0]
+    bench.engine.recovery.restore_block("0.test", first.id, Health(State.PROBE, Kind.BAD_RESULTS))
+    assert bench.block_on(give(bench, None, [first]).upstream, "0.test") is HEALTHY
+
+
+def test_an_upstream_that_stays_under_suspicion_adds_only_its_first_fault_to_the_sites_own(bench):
+    fault(bench)
+    for _ in range(2):
+        give(bench, None, [fault(bench).upstream])
+    count, _ = bench.engine.sites.of("0.test").baseline.forgiven["answered 502"]
+    assert count == 1

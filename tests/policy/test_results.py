@@ -85,3 +85,20 @@ def test_an_upstream_that_is_late_with_a_broken_tunnel_stays_late_until_that_clo
 @pytest.mark.parametrize(("status", "outcome"), [(404, Outcome.SERVED), (500, Outcome.SITE_ERROR)])
 def test_a_404_is_the_sites_right_answer_and_a_500_is_its_error(status, outcome):
     assert start(Bench(specs(1))).page(status).job.outcome is outcome
+
+
+def test_a_wrong_page_counts_though_its_client_has_closed(bench):
+    assert start(bench, client=SimpleNamespace(eof=True), queued=True).page(waited=2).job.outcome == "broken"
+
+
+@pytest.mark.parametrize(("waited", "strikes"), [(0, 0), (2, 1)])
+def test_only_a_page_without_a_fault_clears_a_sessions_broken_tunnel(bench, waited, strikes):
+    bench.pin("a", bench.upstreams[0])
+    bench.start(user="session-a").transfer(received=0, cut=True)
+    bench.start(bench.upstreams[1]).page(size=9000)
+    assert bench.start(user="session-a").page(waited=waited).job.session.failover.strikes == strikes
+
+
+def test_an_error_page_does_not_clear_an_upstreams_own_error(bench):
+    own = bench.upstreams[0].trust.own_error = Page(403, 9, 0)
+    assert start(bench).page(502).upstream.trust.own_error is own

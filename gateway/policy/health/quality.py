@@ -114,8 +114,7 @@ class Quality:
     def _forgive(self, site: Site, attempt: Attempt) -> None:
         """A usual result takes some evidence away, and ends a cooldown that waited for one."""
         upstream, trust = attempt.upstream, attempt.upstream.trust
-        if trust.evidence.faults:
-            trust.evidence = self._lessened(trust.evidence, None)
+        trust.evidence = self._lessened(trust.evidence, None)
         if trust.by_site and site.name in trust.by_site:
             left = self._lessened(trust.by_site.pop(site.name), site.baseline)
             if left.faults:

@@ -79,7 +79,7 @@ class Evidence(NamedTuple):
     """The rare faults of one upstream, on one site or on all."""
 
     weight: float = 0.0
-    faults: int = 0
+    faults: int = 0  # less one for each usual result among them
     at: float = -inf
     first_fault: str = ""  # until a usual result follows it
 
