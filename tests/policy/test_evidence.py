@@ -311,3 +311,10 @@ def test_an_upstream_that_stays_under_suspicion_adds_only_its_first_fault_to_the
         give(bench, None, [fault(bench).upstream])
     count, _ = bench.engine.sites.of("0.test").baseline.forgiven["answered 502"]
     assert count == 1
+
+
+def test_a_usual_result_of_a_distrusted_upstream_closes_nothing(bench):
+    early = bench.start(bench.upstreams[0], host="0.test")
+    distrust(bench)
+    bench.take(CloseTunnels)
+    assert (early.page().job.outcome, bench.take(CloseTunnels)) == (Outcome.SERVED, [])
