@@ -17,7 +17,7 @@ from gateway.policy.health.attribution import Attribution
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.failures import Failure
 from gateway.policy.model.job import Job, Site
-from gateway.policy.model.pace import Slowdown
+from gateway.policy.model.pace import Pace, Quota, Slowdown
 
 ENOUGH = 3  # After this many refusals in a row, the URL itself is suspected.
 ENOUGH_IF_ONCE_SERVED = 15
@@ -83,13 +83,13 @@ class Refusals:
             self._in_doubt.pop(site, None)  # The site is refusing every URL.
         url.note(attempt)
         is_banned = self._pace(job, attempt, block, url, now)
-        # An endpoint is taken for one address only once new connections have not helped.
-        has_other_exits = not attempt.paced and (
-            self._may_retry(job, url, now) or (url.is_suspect and site.pace.pages)
-        )
-        is_spared = not has_other_exits and self._spare_last_exit(job, attempt, block, url, now)
         is_retried = self._may_retry(job, url, now)
-        if (is_banned or block.retry_after is not None) and not (is_spared or has_other_exits):
+        # An endpoint is blocked only once new connections have not helped.
+        has_other_exits = not attempt.paced and (is_retried or (url.is_suspect and site.pace.pages))
+        is_spared = not has_other_exits and self._would_shut_site(job, attempt, block, url)
+        if is_spared:
+            url.held_until, is_retried = now + (block.retry_after or 0), False
+        elif (is_banned or block.retry_after is not None) and not has_other_exits:
             self._attribution.blocked(site, attempt.upstream, block, attempt.began)
         if job.login and session and not session.first_site:
             self._sessions.unpin(session)  # It has no address to lose yet, and no client to report for it.
@@ -102,6 +102,8 @@ class Refusals:
         self._pacing.served(job.site, attempt, now)
         if job.session and job.session.challenge:
             self._sessions.passed_challenge(job, job.session)
+        if job.site.pace.quota:
+            self._confirm_quota(job, job.site.pace, job.site.pace.quota)
         if self._urls and (url := self._urls.get(job.url)):
             if url.put_off:
                 self._pacing.refused(job.site, url.put_off, now)
@@ -112,6 +114,14 @@ class Refusals:
                 url.exit_serves_others = True
             self._decide(url)
 
+    def _confirm_quota(self, job: Job, pace: Pace, quota: Quota) -> None:
+        """A run of bad URLs looks like a quota that is used up, but none of those is served on a retry."""
+        url = self._urls.get(job.url)
+        has_waited = url and any(each.attempt.began < quota.ended_at for each in url.refusals)
+        if has_waited or not job.site.rule.retry_blocked:
+            self._pacing.confirm_quota(pace, quota)
+            pace.bad_urls = 0  # Those that ran out of attempts had only met the quota.
+
     def _pace(self, job: Job, attempt: Attempt, block: Failure, url: _Url, now: float) -> bool:
         """Slow the site or the job down as the refusal asks. Returns True if it means "not you" instead."""
         site, exit = job.site, attempt.paced
@@ -121,29 +131,32 @@ class Refusals:
             if exit:
                 self._pacing.excuse(site, exit, exit.slowdown)
             return True
+        pace = site.pace
+        pace.in_a_row, pace.refused_at = pace.in_a_row + 1 if pace.refused_at >= pace.served_at else 1, now
         is_put_off = _may_be_another_bad_url(url, now)
+        # While other URLs are served, this one's second 429 says more about it than about the pace.
+        is_repeat = len(url.refusals) > 1 and pace.pages > url.pages_before and not url.was_served
         if exit:
             job.allow_again(attempt.upstream)
             if is_put_off:
                 url.put_off = attempt
-            elif not url.is_suspect:
+            elif not (url.is_suspect or is_repeat):
                 url.refusals[-1].slowdown = self._pacing.refused(site, attempt, now)
+        else:
+            url.refusals[-1].slowdown = self._pacing.refused_endpoint(job, attempt, len(url.refusals), now)
         if not (is_put_off or attempt.upstream.spec.rotating):
             _back_off(job, block, block.retry_after if exit else None, now)
         return exit is None  # An exit that is used only once cannot be asked more slowly.
 
-    def _spare_last_exit(self, job: Job, attempt: Attempt, block: Failure, url: _Url, now: float) -> bool:
-        """A few URLs' `Retry-After` must not stop a whole site, so at its last exit it holds for the URL."""
-        wait, doubted = block.retry_after or 0, len(self._in_doubt.get(job.site, ()))
+    def _would_shut_site(self, job: Job, attempt: Attempt, block: Failure, url: _Url) -> bool:
+        """Whether a long `Retry-After` that may be about the URL would block the site's last exit."""
+        doubted = len(self._in_doubt.get(job.site, ()))
         if job.site.rule.retry_blocked:  # Our own retries may be what has blocked the other exits.
-            may_be_at_fault = (len(url.refusals) > 1 or doubted) and doubted < MAX_SPARED
+            may_be_at_fault = (len(url.refusals) > 1 or doubted > 0) and doubted < MAX_SPARED
         else:
             may_be_at_fault = len(url.refusals) > 1 and url.exit_serves_others and not url.was_served
-        if not (wait > SHORT_PAUSE and may_be_at_fault and self._search.is_last(job, attempt.upstream)):
-            return False
-        url.held_until = now + wait
-        job.back_off(url.held_until)
-        return True
+        is_long = (block.retry_after or 0) > SHORT_PAUSE
+        return is_long and may_be_at_fault and self._search.is_last(job, attempt.upstream)
 
     def _may_retry(self, job: Job, url: _Url, now: float) -> bool:
         """A site may close an account whose requests hop from one address to another."""
@@ -156,8 +169,7 @@ class Refusals:
         """Exits that have served nothing may all be banned, so one of them is let back to show it."""
         for refusal in url.refusals if url.exit_serves_others else [url.refusals[0]]:
             self._attribution.blocks.forgive(url.site.name, refusal.attempt.upstream.id)
-            if refusal.attempt.paced:
-                self._pacing.excuse(url.site, refusal.attempt.paced, refusal.slowdown)
+            self._pacing.excuse(url.site, refusal.attempt.paced, refusal.slowdown)
         if url.exit_serves_others:
             url.is_at_fault = True
             url.site.pace.bad_urls += 1
@@ -165,9 +177,10 @@ class Refusals:
             self._in_doubt[url.site] = {url}  # Only the latest waits for the exit that was let back.
 
     def _url(self, job: Job) -> _Url:
-        last = job.site.baseline.last_page
-        was_served = last is not None and last.url == job.url and last.status < 400
-        url = self._urls.setdefault(job.url, _Url(job.site, was_served))
+        if (url := self._urls.get(job.url)) is None:
+            last = job.site.baseline.last_page
+            was_served = last is not None and last.url == job.url and last.status < 400
+            url = self._urls[job.url] = _Url(job.site, was_served)
         self._urls.move_to_end(job.url)
         if len(self._urls) > MAX_URLS:
             self._forget(next(iter(self._urls)))
@@ -182,13 +195,14 @@ class Refusals:
 def _may_be_another_bad_url(url: _Url, now: float) -> bool:
     """On a site with several, a new URL's 429 counts only once a retry has been served."""
     site = url.site
-    has_several, serves_others = site.pace.bad_urls > 1, now < site.pace.served_at + JUST_SERVED
-    return has_several and serves_others and site.rule.retry_blocked and not url.was_served
+    serves_others = now < site.pace.served_at + JUST_SERVED and site.pace.in_a_row <= 2 * ENOUGH
+    return site.pace.bad_urls > 1 and serves_others and site.rule.retry_blocked and not url.was_served
 
 
 def _back_off(job: Job, block: Failure, retry_after: float | None, now: float) -> None:
     """The job's few attempts must outlast the wait, and one URL's `Retry-After` must not stop every exit."""
     refusals = sum(1 for each in job.attempts if each.failure and each.failure.status == block.status)
     if refusals > 1:
-        wait = max(FIRST_BACKOFF, 2 * job.site.pace.pause) * 2 ** (refusals - 2)
+        pace = job.site.pace
+        wait = max(FIRST_BACKOFF, min(pace.gap, 1), 2 * (pace.next_at - now)) * 2 ** (refusals - 2)
         job.back_off(now + (retry_after if retry_after and refusals >= ENOUGH else wait))

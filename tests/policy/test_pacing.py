@@ -47,6 +47,36 @@ def test_a_limit_that_changes_is_followed(factor):
     assert_well_paced(shop)
 
 
+@pytest.mark.parametrize(("factor", "clients"), [(0.5, 24), (2, 48)])
+def test_the_seconds_around_a_change_of_limit_are_well_paced_too(factor, clients):
+    used = refused = 0
+    for seed in range(4):
+        shop = Shop(Bucket(4), clients=clients, banned=6, slow=2, seed=seed)
+        shop.run(6)
+        pages, refusals = shop.pages, shop.refused
+        shop.run(7)
+        shop.limit = Bucket(4 * factor)
+        shop.run(7)
+        used += (shop.pages - pages) / (7 * 28 * 4 * (1 + factor)) / 4
+        refused += (shop.refused - refusals) / (shop.pages - pages) / 4
+        assert shop.failed == 0
+    assert (used > 0.92, refused < 0.02) == (True, True)
+
+
+def test_a_site_is_soon_quick_again_after_a_long_run_of_bad_urls():
+    shop, bad = Shop(Bucket(1000), exits=5, clients=4), set()
+
+    def refuses(address, url):
+        if 1005 < shop.now < 1035:
+            bad.add(url)
+        return url in bad
+
+    shop.refuses = refuses
+    before = shop.run(5)[0]
+    shop.run(50)
+    assert shop.run(10)[0] > 0.9 * before
+
+
 def test_a_quota_for_each_minute_is_spread_over_the_minute():
     shop = Shop(Window(1, 60), exits=5, clients=8)
     shop.run(240)
@@ -75,6 +105,7 @@ def test_urls_that_are_always_refused_take_little_from_a_paced_sites_pages(bad_u
 
 def test_a_url_that_was_once_served_and_is_now_always_refused_stops_slowing_the_site():
     shop = Shop(Bucket(1000), exits=5, clients=4, url=lambda number: number % 7)
+    shop.opening = 0
     shop.refuses = lambda address, url: url == 0 and (shop.now > 1002 or 1001 < shop.now < 1001.3)
     shop.run(15)
     pages = shop.pages
@@ -150,23 +181,12 @@ def test_a_pace_wears_off_with_time_and_idle_exits_are_forgotten():
     bench = paced(specs(2), gap=0.1)
     ask(bench)
     bench.wait(1800)
-    assert bench.pace_of().exits == 0
+    assert not bench.pace_of().exits
     ask(bench)
     assert bench.pace_of().gap == pytest.approx(0.05, rel=0.01)
     bench.wait(4 * 3600)
     ask(bench)
     assert bench.take(PaceChanged) == [PaceChanged("site.test", 0)]
-
-
-def test_a_site_that_refuses_before_its_first_page_is_still_probed():
-    bench = Bench(specs(2))
-    upstream = bench.upstreams[0]
-    served, refused = (bench.start(upstream, url=url) for url in (1, 2))
-    refused.succeed(429, seconds=0.5)
-    served.drop()
-    bench.wait(1)
-    ask(bench, bench.upstreams[1], url=3)
-    assert bench.pace_of().probe_scale == 1
 
 
 def test_a_status_in_pace_statuses_means_slower():
@@ -217,11 +237,3 @@ def test_a_run_of_bad_urls_after_a_few_pages_leaves_a_short_gap():
         ask(bench, bench.upstreams[url % 2], None if url < 5 else 429, url)
     ask(bench, bench.upstreams[0], url=99)
     assert bench.engine.sites.of("site.test").pace.gap <= 2.1
-
-
-def test_a_measured_quota_may_set_a_long_gap():
-    bench = Bench(specs(2))
-    for url in range(1, 40):
-        bench.wait(0.01 if url < 15 else 2)
-        ask(bench, bench.upstreams[url % 2], None if url < 15 else 429, url)
-    assert bench.pace_of().gap > 3

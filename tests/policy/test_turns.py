@@ -5,6 +5,7 @@ from pytest import approx
 
 from gateway.policy.balancer import pacing
 from gateway.policy.model.events import PaceChanged
+from gateway.policy.model.rules import SiteRule
 from gateway.policy.pool import sites
 from tests.policy.bench import Bench, specs
 
@@ -84,32 +85,13 @@ def test_the_first_gap_is_a_little_over_the_exits_recent_one(earlier, every, idl
     bench.wait(idle)
     crawl(bench, pages, 0.1)
     ask(bench, status=429, seconds=0.5)
-    assert bench.pace_of().gap == approx(0.125, abs=0.01)
+    assert bench.pace_of().gap == approx(0.13, abs=0.01)
 
 
 def test_with_few_pages_to_go_by_the_first_gap_is_a_little_over_a_round_trip():
     bench = warm()
     ask(bench, status=429, seconds=0.5)
-    assert bench.pace_of().gap == approx(0.65)
-
-
-def test_a_429_that_ends_a_long_run_of_pages_lengthens_the_gap_by_a_twentieth():
-    bench = warm(gap=0.1)
-    crawl(bench, 60, 0.12)
-    gap = bench.pace_of().gap
-    ask(bench, status=429)
-    assert bench.pace_of().gap == approx(1.05 * gap)
-
-
-def test_requests_that_were_under_way_at_a_429_count_with_it():
-    bench = warm()
-    first, *others = begin(bench), begin(bench), begin(bench), begin(bench, 1)
-    first.succeed(429)
-    others.pop(0).succeed()
-    for request in others:
-        request.succeed(429)
-    assert len(bench.take(PaceChanged)) == 1
-    assert (rest(bench), is_blocked(bench)) == (approx(0.07), False)
+    assert bench.pace_of().gap == approx(0.675)
 
 
 def test_an_exit_rests_twice_as_long_each_time_that_it_alone_is_refused_and_not_at_all_once_served():
@@ -121,15 +103,6 @@ def test_an_exit_rests_twice_as_long_each_time_that_it_alone_is_refused_and_not_
     assert rests == approx([0.1, 0.2, 0.4])
     ask(bench)
     assert rest(bench) < 0.02
-
-
-def test_while_nothing_is_served_one_request_is_sent_at_a_time_up_to_a_second_apart():
-    bench, pauses = warm(), []
-    for _ in range(5):
-        ask(bench, status=429, seconds=0.25)
-        pauses.append(bench.pace_of().next_at - bench.now)
-    assert pauses == approx([0.125, 0.25, 0.5, 1, 1])
-    assert rest(bench) == rest(bench, 1) == approx(1)
 
 
 def test_an_exit_that_is_refused_twice_and_never_served_is_banned_and_slows_no_other():
@@ -160,7 +133,7 @@ def test_a_quota_that_is_renewed_is_spread_over_the_time_that_it_lasted(exit):
         ask(bench, status=429)
         bench.wait(12)
     ask(bench, exit)
-    assert bench.pace_of().gap == approx(1.05 * 60 / 10, rel=0.02)
+    assert bench.pace_of().gap == approx(1.07 * 60 / 10, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -178,6 +151,7 @@ def test_only_pages_that_waited_for_their_turn_shorten_the_gap(every, queued, sh
 def test_a_ban_undoes_its_own_slowdown_once_and_leaves_the_earlier_pace():
     bench = warm(gap=1)
     for _ in range(2):
+        bench.wait(1)
         ask(bench, status=429)
     assert bench.pace_of().gap > 1
     for _ in range(2):
@@ -197,7 +171,7 @@ def test_an_exit_is_new_again_after_five_minutes(idle, is_ban):
     bench.wait(idle)
     ask(bench, status=429)
     assert is_blocked(bench) == is_ban
-    assert bench.pace_of().exits == (1 if is_ban else 2)
+    assert len(bench.pace_of().exits) == (1 if is_ban else 2)
 
 
 def test_a_page_may_come_after_its_exit_is_forgotten():
@@ -222,19 +196,7 @@ def test_the_exits_of_a_site_that_was_forgotten_start_anew(monkeypatch):
     bench.serve(host="other.test")
     bench.pace(1)
     ask(bench)
-    assert bench.pace_of().exits == 1
-
-
-def test_each_page_that_was_asked_for_since_the_last_429_halves_the_pause_until_the_gap_is_longer():
-    bench, pauses = warm(), []
-    earlier = begin(bench, 1)
-    for _ in range(3):
-        ask(bench, status=429, seconds=0.25)
-    earlier.succeed()
-    for _ in range(3):
-        ask(bench, 1)
-        pauses.append(bench.pace_of().next_at - bench.now)
-    assert pauses == approx([0.25, 0.125, 0])
+    assert len(bench.pace_of().exits) == 1
 
 
 def test_a_page_does_not_bring_the_next_exits_turn_forward():
@@ -245,28 +207,75 @@ def test_a_page_does_not_bring_the_next_exits_turn_forward():
     assert rest(bench, 1) > 0.3
 
 
-def test_while_nothing_is_served_the_gap_grows_only_to_what_the_exit_was_allowed():
+def test_while_nothing_is_served_the_gap_grows_only_for_two_seconds():
     bench = Bench(specs(2))
     crawl(bench, 9, 0.1)
     ask(bench, status=429)
-    bench.wait(2)
-    ask(bench, status=429)
-    assert bench.pace_of().gap == approx(0.29, abs=0.01)
+    for _ in range(2):  # By the second time a quota may be used up, which says nothing of the gap.
+        bench.wait(1.5)
+        ask(bench, status=429)
+        assert bench.pace_of().gap == approx(0.165, abs=0.005)
+
+
+def refuse_together(bench, exits):
+    bench.wait(1)
+    for request in [begin(bench, exit) for exit in exits]:
+        request.succeed(429, seconds=0)
 
 
 @pytest.mark.parametrize(
-    ("every", "refused", "step"),
-    [(1, 1, 1.05), (1, 7, 1.2), (1, 20, 1.4), (0.1, 4, 1), (2, 1, 1.4)],
-    ids=["few refused", "more", "at most", "a quota used up earlier", "refused at a slower pace"],
+    ("size", "refused", "gap"), [(30, 1, 1.07), (30, 4, 1.28), (30, 20, 1.55), (15, 9, 1.275)]
 )
-def test_a_step_that_was_not_enough_is_followed_by_one_that_fits_the_share_refused(every, refused, step):
+def test_429s_that_come_together_make_one_step_that_grows_with_their_number(size, refused, gap):
+    bench = warm(size, gap=1)
+    bench.wait(1)
+    refuse_together(bench, range(refused))
+    assert bench.pace_of().gap == approx(gap)
+
+
+def test_one_exits_requests_that_were_under_way_at_a_429_count_with_it():
+    bench = warm()
+    first, served, last = begin(bench), begin(bench), begin(bench)
+    first.succeed(429)
+    served.succeed()
+    last.succeed(429)
+    assert len(bench.take(PaceChanged)) == 1
+    assert (rest(bench), is_blocked(bench)) == (approx(0.08), False)
+
+
+def test_an_exit_that_was_much_quicker_than_the_gap_does_not_lengthen_it():
     bench = warm(gap=1)
-    ask(bench, 1, 429)
-    under_way = [begin(bench, 1) for _ in range(refused)]
-    ask(bench, 1, 429)
-    for request in under_way:
-        request.succeed(429)
-    crawl(bench, 40, every)
-    gap = bench.pace_of().gap
+    crawl(bench, 10, 0.1)
     ask(bench, status=429)
-    assert bench.pace_of().gap / gap == approx(step, abs=0.01)
+    assert bench.pace_of().gap == approx(1, rel=0.01)
+
+
+def test_the_exit_that_was_refused_last_leads_while_the_gap_is_in_doubt():
+    bench = warm(31, gap=1)
+    refuse_together(bench, range(4))
+    for exit in 2, 3:
+        ask(bench, exit)
+    assert rest(bench, 2) / rest(bench, 3) == approx(1.19, abs=0.02)
+
+
+def test_while_nothing_is_served_one_request_is_sent_at_a_time_up_to_a_second_apart():
+    bench, pauses = warm(), []
+    for _ in range(5):
+        ask(bench, status=429, seconds=0.6)
+        pauses.append(bench.pace_of().next_at - bench.now)
+    assert pauses[1:] == approx([0.3, 0.6, 0.9, 1])
+    assert rest(bench, 1) == approx(1)
+    bench.wait(1)
+    begin(bench)
+    assert rest(bench, 1) > 0.9
+
+
+@pytest.mark.parametrize(("pages", "url", "gap"), [(9, 50, 3.2), (9, 51, 0.012), (2, 50, 0.014)])
+def test_a_quota_needs_enough_pages_and_a_refused_url_that_is_served_on_a_retry(pages, url, gap):
+    bench = Bench(specs(2), other_sites=SiteRule(retry_blocked=True))
+    crawl(bench, pages, 0.01)
+    for each in 49, 50:
+        bench.start(bench.upstreams[0], url=each).succeed(429)
+        bench.wait(15)
+    bench.start(bench.upstreams[0], url=url).succeed()
+    assert bench.pace_of().gap == approx(gap, rel=0.1)

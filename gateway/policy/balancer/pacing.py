@@ -1,43 +1,43 @@
 """Learning one pace for a site from the 429s of all its exits, and holding each exit to it.
 
-A 429 lengthens the gap between an exit's requests, a little at first and more if that was not enough. It also
-makes the whole site pause, so that few requests are spent on finding out. Pages shorten the gap again, slowly
-at first and then faster, so a limit that is raised is soon found.
+A 429 lengthens the gap between an exit's requests, and more so after others lately. Pages shorten
+it, slowly at first and then faster, so a limit that is raised is soon found. Exits that all went equally fast
+would all be refused at once, so one of them leads, and usually meets the limit alone.
 """
 
 from collections import OrderedDict
 from collections.abc import Hashable
 
+from gateway.policy.balancer import lone
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import PaceChanged
 from gateway.policy.model.job import Job, Site
-from gateway.policy.model.pace import ExitPace, Pace, Slowdown
+from gateway.policy.model.pace import ExitPace, Lone, Pace, Quota, Slowdown
 from gateway.policy.model.upstream import Upstream
 
 MAX_EXITS, EXIT_MEMORY = 100_000, 300.0
 IDLE = 5.0  # After this long without a request, an exit's earlier ones say nothing of the limit.
-AVERAGED = 128  # An exit's rate is taken over at most this many pages.
-MEASURED = 6  # and means little until it has had this many
+MEASURED, AVERAGED = 6, 128  # An exit's rate is taken over at least and at most this many pages.
 HELD = 1.25  # A request that comes within this many gaps of the last is taken to have waited for its turn.
-UNMEASURED_GAP = 2.0  # A few pages and then only 429s are more likely a run of bad URLs than a tiny quota.
-FIRST_STEP, SMALL_STEP, LARGE_STEP = 1.3, 1.05, 1.4
-TAKE_BACK = 0.15  # A large step may have gone too far, so this share of it is taken back each second.
-PROBE, MAX_PROBE = 0.008, 0.3  # After t seconds with no 429, the gap shrinks by PROBE x t² a second.
-PAGE_TIME = 0.02  # A page counts for at most this much of those seconds, so refusals stay a small share.
-ROUND_TIME = 0.4  # And a page from each exit for at most this much, since a limit takes a few to show.
+STEP, MAX_STEP = 0.07, 0.55  # The gap grows by this share for each recent 429, and by this at most.
+BLIND_STEP = 1.35  # of the gap, when no pages at that gap say how far off it is
+RECENT = 80  # pages
+TAKE_BACK = 0.4  # A large step may have gone too far, so probing starts sooner after it.
+PROBE_PAGES, PROBE_SECONDS = 360, 2.0  # Probing takes at least both of these to get to full speed.
+FULL_POOL = 30  # A smaller one takes smaller steps, and its leader is less far ahead.
+SPREAD = 0.9  # Exits take their turns evenly over this share of the gap, so that few are refused at once.
 HALF_LIFE = 1800.0  # of the gap, whatever the traffic
 SHORTEST_GAP, SHORTEST_REST, LONGEST_PAUSE = 0.001, 0.1, 1.0
 MAX_RESTS = 10  # An exit's rest doubles with each refusal in a row, up to this many.
-QUOTA_WAIT = 3.0  # A site that has refused everything for longer counts requests in windows.
+QUOTA_WAIT = 2.0  # A site that has refused everything for longer counts requests in windows.
 LONGEST_WAIT = 70.0  # A site that refuses everything for longer than a minute's quota would is not pacing.
-SPREAD = 0.8  # Exits take their turns evenly over this share of the gap, so that few are refused at once.
 
 
 class Pacing:
     def __init__(self, env: Environment) -> None:
         self._env = env
-        self._exits: OrderedDict[Hashable, ExitPace] = OrderedDict()  # the least recently used first
+        self._exits: OrderedDict[ExitPace, Hashable] = OrderedDict()  # with keys, least recently used first
         self.held: dict[tuple[str, Upstream, str], float] = {}  # until when, by site, upstream and digits
 
     def hold(self, site: Site, attempt: Attempt, seconds: float, now: float) -> None:
@@ -48,10 +48,10 @@ class Pacing:
 
     def free_at(self, job: Job, upstream: Upstream) -> float:
         """When the upstream may next be asked for a site that has a pace."""
-        pace, exit = job.site.pace, self._exits.get(_key(job, upstream))
-        if exit is None:
+        pace = job.site.pace
+        if (exit := pace.exits.get(_key(job, upstream))) is None:
             return 0.0
-        free_at = exit.sent_at + pace.gap
+        free_at = exit.sent_at + (pace.gap / _lead(pace) if exit is pace.leader else pace.gap)
         if exit.refusals:
             rest = max(pace.gap, SHORTEST_REST) * 2 ** (exit.refusals - 1)
             free_at = max(free_at, exit.refused_at + rest)
@@ -60,21 +60,24 @@ class Pacing:
     def began(self, job: Job, attempt: Attempt, now: float) -> None:
         if (key := _key(job, attempt.upstream)) is None:
             return
-        pace, exit = job.site.pace, self._exits.get(key)
-        if exit is None or exit.pace is not pace:  # A site that was forgotten comes back with a new pace.
-            exit = self._exits[key] = ExitPace(pace, now)
-            pace.exits += 1
-        self._exits.move_to_end(key)
+        pace = job.site.pace
+        exit = pace.exits.get(key) or self._add(pace, key, now)
+        self._exits.move_to_end(exit)
         idle = now - exit.sent_at
         # A wait for a quota is part of the exit's rate.
-        if idle > IDLE + 2 * pace.gap and not (exit.refusals or pace.pause):
+        if idle > IDLE + 2 * pace.gap and not (exit.refusals or pace.refused_since):
             exit.since, exit.served = now, 0
         exit.sent_at, exit.sent, attempt.paced = now, exit.sent + 1, exit
         if pace.gap:
-            exit.was_held = job.queued or idle < HELD * pace.gap
-            spacing = SPREAD * pace.gap / pace.exits
+            attempt.gap, exit.was_held = pace.gap, job.queued or idle < HELD * pace.gap
+            spacing = SPREAD * pace.gap / len(pace.exits)
             late = 2 * spacing + 0.005  # Turns that timers have made this late are made up for.
-            pace.next_at = max(pace.next_at, now - late) + max(spacing, pace.pause)
+            pace.next_at = max(pace.next_at, now - late) + max(spacing, _pause(pace))
+
+    def _add(self, pace: Pace, key: Hashable, now: float) -> ExitPace:
+        exit = pace.exits[key] = ExitPace(pace, now)
+        self._exits[exit] = key
+        return exit
 
     def sent(self, exit: ExitPace, now: float) -> None:
         exit.sent_at = now
@@ -82,8 +85,8 @@ class Pacing:
     def served(self, site: Site, attempt: Attempt, now: float) -> None:
         pace, exit = site.pace, attempt.paced
         if exit and pace.gap:
-            if pace.pause and attempt.began > pace.refused_at:
-                _resume(pace, exit, attempt, now)
+            if pace.refused_since and attempt.began > pace.refused_since:
+                _resume(pace, exit, attempt, pace.refused_at - pace.refused_since, now)
             self._speed_up(site, exit, now)
         pace.pages, pace.served_at = pace.pages + 1, now
         if exit is None:
@@ -97,73 +100,82 @@ class Pacing:
 
     def _speed_up(self, site: Site, exit: ExitPace, now: float) -> None:
         pace = site.pace
-        # Only a page that waited for its turn shows that the gap is long enough.
-        round_time = min(pace.gap / pace.probe_scale, ROUND_TIME) if exit.was_held else 0.0
-        seconds = min(PAGE_TIME, round_time / max(1, pace.exits))
-        pace.unrefused_for += seconds
-        aged = _left_after(now - max(pace.served_at, pace.slowed_at))
-        rate = PROBE * pace.unrefused_for**2 + TAKE_BACK * max(0, pace.step - SMALL_STEP)
-        pace.gap *= aged * (1 - seconds * min(MAX_PROBE, rate))
+        pace.refusals *= 1 - 1 / (RECENT * _size(pace))
+        pace.gap *= _left_after(now - max(pace.served_at, pace.slowed_at))
+        if exit.was_held:  # Only a page that waited for its turn shows that the gap is long enough.
+            # A limit takes a few pages from each exit to show, however long the gap is.
+            seconds = min(pace.gap / pace.patience, PROBE_SECONDS / 2) / max(1, len(pace.exits))
+            progress = min(1 / PROBE_PAGES, seconds / PROBE_SECONDS)
+            pace.progress = min(1, pace.progress + progress)
+            pace.gap *= 1 - progress * (TAKE_BACK * _step(pace, pace.refusals) + 2 * pace.progress**2)
         if pace.gap < SHORTEST_GAP:
             self._forget(site)
+
+    def confirm_quota(self, pace: Pace, quota: Quota) -> None:
+        """Spread it over the time that it lasted. Its 429s come that late, so probing must be slow."""
+        pace.gap, pace.patience = (1 + STEP) * quota.gap, max(pace.patience, 8 * quota.wait)
+        pace.quota, pace.refusals = None, 0.0
 
     def is_banned(self, exit: ExitPace, attempt: Attempt, now: float) -> bool:
         """Whether a 429 means "not you": it came at once, or at a pace that other exits are allowed."""
         if not exit.refusals or attempt.began < exit.refused_at:
-            return exit.sent == 1
+            return exit.sent == 1 and not exit.has_served
         pace = exit.pace
-        others_are_allowed = pace.pages - exit.pages_before > pace.exits * (exit.served + 2)
+        others_are_allowed = pace.pages - exit.pages_before > len(pace.exits) * (exit.served + 2)
         return others_are_allowed or not exit.has_served or now > pace.served_at + LONGEST_WAIT
 
     def refused(self, site: Site, attempt: Attempt, now: float) -> Slowdown | None:
-        """Requests that were under way at the last refusal are part of the same one."""
+        """An exit that is refused again while others are served only rests for longer."""
         pace, exit = site.pace, attempt.paced
         assert exit
-        is_first = not exit.refusals
-        pace.refusals += 1
-        if attempt.began < exit.refused_at:
+        is_first, slowdown = not exit.refusals, None
+        if attempt.began < exit.refused_at:  # It was under way at the last refusal.
             return None
-        others_were_served = not is_first and pace.served_at > exit.refused_at
-        exit.refused_at = now
-        if is_first:
-            exit.refusals, exit.pages_before = 1, pace.pages
-        elif others_were_served:
+        if is_first or pace.served_at < exit.refused_at:
+            slowdown = self._slow_down(site, _longer_gap(pace, exit, attempt, now), now)
+            pace.leader = exit
+        else:
             exit.refusals = min(exit.refusals + 1, MAX_RESTS)
-        if attempt.began < pace.refused_at or others_were_served:
-            return None
-        slowdown = self._slow_down(pace, exit, attempt, now)
-        exit.slowdown = slowdown if is_first else exit.slowdown
-        pace.pause = min(max(2 * pace.pause, attempt.answer_time / 2), LONGEST_PAUSE)
-        pace.refused_at, pace.next_at = now, now + pace.pause
-        self._env.emit(PaceChanged(site.name, pace.gap))
+        if is_first:
+            exit.refusals, exit.pages_before, exit.slowdown = 1, pace.pages, slowdown
+        exit.refused_at = now
+        if pace.lone and lone.is_mistaken(pace.lone, pace.gap, pace.pages):
+            self._forget(site)
         return slowdown
 
-    def _slow_down(self, pace: Pace, exit: ExitPace, attempt: Attempt, now: float) -> Slowdown:
-        allowed, is_measured = _allowed(exit, attempt), exit.served >= MEASURED
-        old = pace.gap or (allowed if is_measured else max(allowed, attempt.answer_time))
-        if not pace.gap:
-            pace.gap = old * FIRST_STEP
-        elif pace.served_at < pace.refused_at:  # Nothing is served, so a quota may be used up.
-            pace.gap = max(old, allowed if is_measured else min(allowed, UNMEASURED_GAP))
-        elif pace.unrefused_for > 1:  # Probing has just passed the limit.
-            pace.gap, pace.probe_scale = old * SMALL_STEP, max(1, pace.probe_scale * 0.9)
-        else:  # The last step was not enough, and the share that was refused shows by how much.
-            excess = 1 + pace.refusals / max(1, pace.pages - pace.pages_before)
-            pace.gap = old * min(max(excess, SMALL_STEP), LARGE_STEP)
-            if is_measured:
-                # An exit that was much quicker used up a quota earlier, which says nothing against this gap.
-                at_most = 2 * allowed
-                at_least = max(old, min(allowed, LARGE_STEP * old))
-                pace.gap = max(at_least, min(pace.gap, at_most))
-        pace.slowed_at, pace.unrefused_for, pace.slowdowns = now, 0.0, pace.slowdowns + 1
-        pace.refusals, pace.pages_before, pace.step = 0, pace.pages, pace.gap / old
-        return Slowdown(pace.step)
+    def refused_endpoint(self, job: Job, attempt: Attempt, times: int, now: float) -> Slowdown | None:
+        """A 429 to a request that was to have an exit of its own. Its URL has had that many in a row."""
+        pace = job.site.pace
+        if not (pace.pages and lone.may_be_one_address(attempt.upstream)) or (pace.lone and pace.lone.gap):
+            return None
+        pace.lone = pace.lone or Lone()
+        lone.weigh(pace.lone, times, pace.pages, now)
+        if not pace.lone.gap:
+            return None
+        key = _key(job, attempt.upstream)
+        exit = pace.exits.get(key) or self._add(pace, key, now)
+        exit.sent_at, exit.has_served = now, True
+        return self._slow_down(job.site, pace.lone.gap, now)
 
-    def excuse(self, site: Site, exit: ExitPace, slowdown: Slowdown | None) -> None:
+    def _slow_down(self, site: Site, gap: float, now: float) -> Slowdown:
+        pace = site.pace
+        old, pace.gap = pace.gap or gap, max(pace.gap, gap)
+        pace.refusals, pace.slowdowns, pace.progress = pace.refusals + 1, pace.slowdowns + 1, 0.0
+        if not pace.refused_since:
+            pace.refused_since, pace.first_gap = now, pace.gap
+        pace.slowed_at, pace.quota = now, None
+        pace.next_at = now + _pause(pace)
+        self._env.emit(PaceChanged(site.name, pace.gap))
+        return Slowdown(pace.gap / old)
+
+    def excuse(self, site: Site, exit: ExitPace | None, slowdown: Slowdown | None) -> None:
         """The exit's refusals were not about the pace, so the slowdown that they caused is undone."""
-        pace, exit.refusals = site.pace, 0
+        pace = site.pace
+        if exit:
+            exit.refusals = 0
         if slowdown and slowdown.factor:
             pace.gap, pace.slowdowns, slowdown.factor = pace.gap / slowdown.factor, pace.slowdowns - 1, 0.0
+            pace.refusals = max(0, pace.refusals - 1)
             if pace.slowdowns <= 0:
                 self._forget(site)
 
@@ -175,26 +187,61 @@ class Pacing:
 
     def expire(self, now: float) -> None:
         self.held = {key: until for key, until in self.held.items() if until > now}
-        while oldest := next(iter(self._exits.values()), None):
+        while oldest := next(iter(self._exits), None):
             if len(self._exits) <= MAX_EXITS and now < oldest.sent_at + EXIT_MEMORY + oldest.pace.gap:
                 break
-            self._exits.popitem(last=False)
-            oldest.pace.exits -= 1
+            del oldest.pace.exits[self._exits.pop(oldest)]
 
     def _forget(self, site: Site) -> None:
         pace = site.pace
-        pace.gap, pace.pause, pace.unrefused_for, pace.probe_scale, pace.slowdowns = 0.0, 0.0, 0.0, 1.0, 0
+        pace.gap, pace.refused_since, pace.refusals, pace.patience, pace.slowdowns = 0.0, None, 0.0, 1.0, 0
+        if pace.lone and pace.lone.gap:
+            lone.release(pace.lone)
         self._env.emit(PaceChanged(site.name, 0.0))
 
 
-def _resume(pace: Pace, exit: ExitPace, attempt: Attempt, now: float) -> None:
-    """A site that is pausing serves again. The pause halves, and ends once the gap alone is slower."""
-    if exit.served >= MEASURED and (wait := pace.refused_at - pace.served_at) > QUOTA_WAIT:
-        # A quota has been used up and renewed, which shows its size and how late a 429 comes.
-        pace.gap = SMALL_STEP * _allowed(exit, attempt)
-        pace.probe_scale = max(pace.probe_scale, 2 * wait)
-    pace.pause = pace.pause / 2 if pace.pause * pace.exits > pace.gap else 0.0
-    pace.next_at = min(pace.next_at, now + pace.pause)
+def _longer_gap(pace: Pace, exit: ExitPace, attempt: Attempt, now: float) -> float:
+    """It goes by the gap that the request was sent at, so those that are refused together do not multiply."""
+    allowed, is_measured = _allowed(exit, attempt), exit.served >= MEASURED
+    if pace.refused_since and attempt.began > pace.refused_since:  # Nothing is served.
+        may_be_quota = now > pace.refused_since + QUOTA_WAIT
+        return pace.gap if may_be_quota else min(allowed, BLIND_STEP * pace.gap)
+    if not attempt.gap:
+        return BLIND_STEP * (allowed if is_measured else max(allowed, attempt.answer_time))
+    # An exit that was much quicker used up a quota earlier, which says nothing against this gap.
+    return min(attempt.gap * (1 + _step(pace, pace.refusals + 1)), 2 * allowed)
+
+
+def _size(pace: Pace) -> float:
+    """A small pool has few requests under way, so it can afford to find its gap in small steps."""
+    return min(max(len(pace.exits) / FULL_POOL, 1 / 3), 1)
+
+
+def _step(pace: Pace, refusals: float) -> float:
+    return min(STEP * refusals, MAX_STEP * _size(pace))
+
+
+def _lead(pace: Pace) -> float:
+    """The leader is furthest ahead when the gap is least sure: in quick probing, and after many 429s."""
+    doubt = pace.progress**2 + _step(pace, max(0, pace.refusals - 1))
+    return 1 + doubt * min(1, (len(pace.exits) - 1) / FULL_POOL)
+
+
+def _pause(pace: Pace) -> float:
+    """Between two requests from any exits, from a 429 until the next page."""
+    if not pace.refused_since:
+        return 0.0
+    return min(
+        max(STEP * pace.refusals * pace.gap, (pace.refused_at - pace.refused_since) / 2), LONGEST_PAUSE
+    )
+
+
+def _resume(pace: Pace, exit: ExitPace, attempt: Attempt, wait: float, now: float) -> None:
+    if wait > QUOTA_WAIT and exit.served >= MEASURED:
+        pace.gap, pace.quota = pace.first_gap, Quota(_allowed(exit, attempt), wait, now)
+    else:
+        pace.patience = max(1, 0.98 * pace.patience)
+    pace.refused_since = None
 
 
 def _left_after(seconds: float) -> float:
@@ -209,7 +256,8 @@ def _allowed(exit: ExitPace, attempt: Attempt) -> float:
 
 def _key(job: Job, upstream: Upstream) -> Hashable:
     """An endpoint has an address for each session, and a new one for each request without a session."""
-    if not upstream.changes_exit:
-        return job.site.name, upstream.exit_ip or upstream.id
+    known = job.site.pace.lone
+    if not upstream.changes_exit or (known and known.gap and lone.may_be_one_address(upstream)):
+        return upstream.exit_ip or upstream.id
     owner = job.session.name if job.session else job.options.lease
-    return owner and (job.site.name, upstream.id, owner)
+    return owner and (upstream.id, owner)

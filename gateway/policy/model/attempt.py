@@ -42,6 +42,7 @@ class Attempt:
     left: bool = False  # It timed out after its client had closed.
     sent: bool = False  # Bytes that may have had an effect have left.
     paced: ExitPace | None = None  # It is None for a tunnel, and where each request has another address.
+    gap: float = 0.0  # of the site's pace, when it began
     sent_at: float = 0.0  # of a request
     probes: tuple[Breaker, ...] = ()  # the breakers that wait for its result
     failure: Failure | None = None

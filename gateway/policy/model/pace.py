@@ -1,26 +1,39 @@
 """How quickly a site may be asked, as learned from its 429s. Only `balancer/pacing.py` writes these."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
+
+
+class Quota(NamedTuple):
+    """What a site seemed to allow, when it served again after refusing everything for a while."""
+
+    gap: float
+    wait: float
+    ended_at: float
 
 
 @dataclass(slots=True, eq=False)
 class Pace:
     gap: float = 0.0  # between two requests from one exit. It is 0 while the site has refused none.
-    pause: float = 0.0  # between two requests from any exits, while many are being refused
     next_at: float = -inf  # for any exit
-    exits: int = 0  # in recent use
+    exits: dict[Hashable, ExitPace] = field(default_factory=dict)  # in recent use
+    leader: ExitPace | None = None  # It goes a little quicker than the rest.
     pages: int = 0
     bad_urls: int = 0  # that are refused at any pace. `refusals.py` counts these.
     served_at: float = -inf
-    refused_at: float = -inf
+    refused_at: float = -inf  # of the last 429, whatever it meant. `refusals.py` writes it,
+    in_a_row: int = 0  # and counts those with no page between.
     slowed_at: float = -inf
+    refused_since: float | None = None  # with no page since
+    first_gap: float = 0.0  # what the first of those refusals made of the gap
+    refusals: float = 0.0  # lately. Each page wears a little off.
     slowdowns: int = 0  # that have not been undone
-    step: float = 1.0  # the factor of the last of them
-    pages_before: int = 0  # the count at that one
-    refusals: int = 0  # since then
-    unrefused_for: float = 0.0  # how long requests have been held to the gap since then
-    probe_scale: float = 1.0  # That time passes this many times more slowly on a site with a long window.
+    progress: float = 0.0  # of the probing since the last of them
+    patience: float = 1.0  # That is this many times slower on a site with a quota.
+    quota: Quota | None = None  # until it is confirmed
+    lone: Lone | None = None  # once a lone upstream has been refused
 
 
 @dataclass(slots=True, eq=False)
@@ -45,3 +58,14 @@ class ExitPace:
     refused_at: float = -inf
     pages_before: int = 0  # the site's count at the first of those refusals
     slowdown: Slowdown | None = None  # the one that it caused
+
+
+@dataclass(slots=True, eq=False)
+class Lone:
+    """Whether a pool's only upstream is one address to this site. Only `balancer/lone.py` writes it."""
+
+    since: float = 0.0  # when its 429s began to outweigh the pages
+    pages_before: int = 0  # the site's count then, or when it was taken for one address
+    weight: int = 0  # of those 429s
+    mistakes: int = 0
+    gap: float = 0.0  # between pages, when it was taken for one address. It is 0 while it is not.
