@@ -68,3 +68,12 @@ async def test_a_websocket_is_opened_too_though_its_hello_is_another(world):
         page = await (await AsyncSession(settings_for(gateway)).new_context(browser)).new_page()
         await page.goto(site.url(tls=True))
         assert await page.evaluate(echo, site.url("/ws", tls=True).replace("https", "wss")) == "hi"
+
+
+async def test_a_contexts_own_requests_trust_the_ca_that_node_is_given(world, monkeypatch):
+    site, gateway = await world.site(), await intercepting(world, await world.upstreams(2))
+    (world.folder / "ours.pem").write_text(gateway.gateway.certificates.pem)
+    monkeypatch.setenv("NODE_EXTRA_CA_CERTS", str(world.folder / "ours.pem"))
+    async with chromium(trust=await args_for(gateway)) as browser:
+        context = await AsyncSession(settings_for(gateway)).new_context(browser)
+        assert (await context.request.get(site.url(tls=True))).status == 200

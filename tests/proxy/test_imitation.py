@@ -5,9 +5,11 @@ import os
 import random
 import ssl
 import sys
+import tomllib
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import islice, permutations
+from pathlib import Path
 
 import curl_cffi
 import pytest
@@ -17,6 +19,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 
 from gateway.upstream import contexts, imitation
 from gateway.upstream.fingerprints import Fingerprint
@@ -194,7 +197,7 @@ async def test_only_clients_with_one_fingerprint_share_a_connection(world):
 
 
 @pytest.mark.parametrize(
-    ("browser", "why"), [("firefox", "ciphers"), ("safari", "ciphers"), ("chrome110", "padding")]
+    ("browser", "why"), [("firefox", "extensions"), ("safari", "ciphers"), ("chrome110", "padding")]
 )
 async def test_a_browser_that_cannot_be_imitated_stays_unopened_and_the_record_says_why(world, browser, why):
     site = await world.site()
@@ -235,6 +238,15 @@ for browser in ("chrome", None):
     assert (code, output.split()) == (0, ["False", "True"]), errors
     assert "without the package utls" in errors
     assert "1 tunnel of a browser stayed unopened" in errors.splitlines()[-1]
+
+
+def test_utls_is_required_only_where_it_has_wheels():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    [marker] = [each.marker for each in map(Requirement, project["dependencies"]) if each.name == "utls"]
+    with_wheels = {("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64"), ("win32", "AMD64")}
+    for system, machine in with_wheels | {("linux", "armv7l"), ("linux", "riscv64"), ("freebsd14", "amd64")}:
+        is_required = marker.evaluate({"sys_platform": system, "platform_machine": machine})
+        assert is_required == ((system, machine) in with_wheels)
 
 
 async def test_a_hello_is_parsed_once(world, monkeypatch):
