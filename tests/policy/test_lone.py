@@ -89,3 +89,39 @@ def test_a_url_that_is_always_refused_leaves_an_endpoint_unpaced():
 def test_a_gap_that_grows_during_the_first_pages_is_no_sign_of_a_mistake():
     known = Lone(pages_before=5, gap=1)
     assert [lone.is_mistaken(known, *step) for step in ((4, 8), (11, 9), (13, 9))] == [False, False, True]
+
+
+def test_a_429_from_before_the_list_grew_says_nothing_of_one_address():
+    bench = Bench(specs(1))
+    bench.start(url=1).succeed()
+    requests = [bench.start(url=2) for _ in range(4)]
+    bench.load(specs(2))
+    for request in requests:
+        request.succeed(429, 0.2)
+    assert bench.pace_of().gap == 0
+
+
+def test_an_endpoint_that_is_not_taken_for_one_address_cannot_be_a_mistake():
+    known = Lone()
+    assert (lone.is_mistaken(known, 1, 1), known.gap) == (False, 0)
+    bench = Bench(specs(1))
+    bench.start(url=1).succeed()
+    bench.start(url=2).succeed(429)
+    bench.pace(0.002)
+    bench.wait(3600)
+    bench.start(url=3, user="session-a").succeed()
+    assert (bench.pace_of().gap, bench.pace_of().lone.mistakes) == (0, 0)
+
+
+def test_one_address_that_was_let_go_and_is_found_again_keeps_its_record():
+    bench = refused_four_times(specs(1))
+    pace = bench.pace_of()
+    [exit] = pace.exits.values()
+    pace.lone = Lone(weight=100, pages_before=pace.pages)
+    bench.start(bench.upstreams[0], url=3).succeed(429)
+    assert (bool(pace.lone.gap), [*pace.exits.values()]) == (True, [exit])
+
+
+def test_the_first_429_of_one_address_is_no_ban():
+    bench = refused_four_times(specs(1))
+    assert not bench.block_on(bench.start(bench.upstreams[0], url=3).succeed(429).upstream).until

@@ -336,3 +336,31 @@ def test_a_urls_first_refusal_is_taken_at_its_word_even_at_the_last_exit(retry):
     bench.block(bench.upstreams[0])
     is_retried(bench.start(bench.upstreams[1], url=BAD), 429, 60)
     assert blocked(bench) == [0, 1]
+
+
+@pytest.mark.parametrize(("was_served", "slowdowns"), [(False, 1), (True, 2)])
+def test_a_new_urls_second_429_does_not_slow_a_site_that_is_serving_others(was_served, slowdowns):
+    bench = pool(3)
+    if was_served:
+        page(bench, url=BAD)
+    for upstream in bench.upstreams[:2]:
+        refuse(bench, [upstream], status=429)
+        page(bench, bench.upstreams[2])
+    assert len(bench.take(PaceChanged)) == slowdowns
+
+
+@pytest.mark.parametrize(("has_page", "slows"), [(True, False), (False, True)])
+def test_a_seventh_429_with_no_page_between_counts_at_once(has_page, slows):
+    bench = with_two_bad_urls()
+    for url, upstream in enumerate(bench.upstreams, 20):
+        refuse(bench, [upstream], url, 429)
+    if has_page:
+        bench.now += 0.01
+        page(bench)
+    refuse(bench, bench.upstreams[:1], BAD, 429)
+    assert bool(bench.pace_of().gap) == slows
+
+
+def test_a_request_is_not_retried_if_it_must_back_off_past_its_deadline():
+    bench = pool(8, retry=True)
+    assert attempts(bench, status=429, retry_after=60) == 3

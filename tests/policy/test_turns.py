@@ -279,3 +279,79 @@ def test_a_quota_needs_enough_pages_and_a_refused_url_that_is_served_on_a_retry(
         bench.wait(15)
     bench.start(bench.upstreams[0], url=url).succeed()
     assert bench.pace_of().gap == approx(gap, rel=0.1)
+
+
+def test_the_others_keep_the_whole_gap_while_one_leads():
+    bench = warm(31, gap=1)
+    refuse_together(bench, range(4))
+    bench.wait(5)
+    ask(bench, 9)
+    assert rest(bench, 9) == approx(bench.pace_of().gap, rel=0.02)
+
+
+def test_an_exits_rate_is_measured_anew_once_it_is_served_again():
+    bench = Bench(specs(2))
+    crawl(bench, 9, 0.1)
+    ask(bench, status=429)
+    bench.wait(0.2)
+    assert ask(bench).attempt.paced.served == 0
+
+
+def test_only_a_page_that_was_asked_for_after_a_429_ends_the_pause():
+    bench = warm()
+    earlier = begin(bench, 1)
+    ask(bench, status=429)
+    earlier.succeed()
+    assert bench.pace_of().refused_since
+    ask(bench, 1)
+    assert not bench.pace_of().refused_since
+
+
+def test_a_ban_takes_back_the_count_of_its_429_and_the_exits_rest():
+    bench = warm(gap=1)
+    ask(bench, status=429)
+    exit = begin(bench).refuse().attempt.paced
+    assert (exit.refusals, bench.pace_of().refusals) == (0, 0)
+
+
+def test_a_session_has_turns_of_its_own_on_each_endpoint():
+    bench = Bench(specs(1, rotating=True))
+    assert bench.start(url=1, user="session-a").attempt.paced in bench.pace_of().exits.values()
+    bench.load(specs(2, rotating=True))
+    assert bench.start(bench.upstreams[1], url=1, user="session-a").attempt.paced.sent == 1
+
+
+def after_a_silence():
+    """URLs 49 and 50 were refused for 30 s, and another has just been served."""
+    bench = Bench(specs(2), other_sites=SiteRule(retry_blocked=True))
+    crawl(bench, 9, 0.01)
+    for url in 49, 50:
+        bench.start(bench.upstreams[0], url=url).succeed(429)
+        bench.wait(15)
+    bench.start(bench.upstreams[0], url=51).succeed()
+    return bench, bench.pace_of()
+
+
+def test_a_quota_is_confirmed_once_and_clears_the_count_of_bad_urls():
+    bench, pace = after_a_silence()
+    pace.bad_urls = 5
+    bench.start(bench.upstreams[0], url=50).succeed()
+    assert (pace.gap > 3, pace.quota, pace.bad_urls) == (True, None, 0)
+
+
+@pytest.mark.parametrize(("status", "url"), [(403, 60), (429, 50)])
+def test_a_quota_is_not_confirmed_by_a_later_refusal_nor_after_a_later_429(status, url):
+    bench, pace = after_a_silence()
+    bench.wait(0.01)
+    bench.start(bench.upstreams[0], url=60).refuse(status)
+    bench.start(bench.upstreams[0], url=url).succeed()
+    assert pace.gap < 1
+
+
+def test_probing_regains_its_speed_with_each_429_that_was_no_quotas():
+    bench = warm(gap=1)
+    bench.pace_of().patience = 100
+    ask(bench, status=429)
+    bench.wait(1)
+    ask(bench, 1)
+    assert bench.pace_of().patience == approx(98)
