@@ -135,7 +135,7 @@ class Refusals:
         pace.in_a_row, pace.refused_at = pace.in_a_row + 1 if pace.refused_at >= pace.served_at else 1, now
         is_put_off = _may_be_another_bad_url(url, now)
         # While other URLs are served, this one's second 429 says more about it than about the pace.
-        is_repeat = len(url.refusals) > 1 and pace.pages > url.pages_before and not url.was_served
+        is_repeat = pace.pages > url.pages_before and not url.was_served
         if exit:
             job.allow_again(attempt.upstream)
             if is_put_off:
