@@ -11,7 +11,7 @@ from statistics import mean
 import uvloop
 
 from benchmarks import rig
-from benchmarks.storm_world import FAULTS, Fleet, Outcome, browse
+from benchmarks.storm_world import FAULTS, Endpoint, Fleet, Outcome, browse
 from gateway.demo.fleet import TUNNEL_FAULTS, Mode
 
 # Each has the number of good upstreams in 100 at the start, and the faults of the rest.
@@ -25,6 +25,11 @@ PEERS: dict[str, rig.Setup] = {
         "connect_timeout 1 second\nforward_timeout 8 seconds\nread_timeout 1 second\nretry_on_error on",
     ),
 }
+# Checks would mark the one endpoint down for its exits' faults. A refused or late CONNECT is tried again.
+ENDPOINT_HAPROXY = rig.haproxy(
+    " mode http\n retries 10\n retry-on all-retryable-errors\n timeout connect 1s\n"
+    f" timeout server {__import__('os').environ.get('TS', 500)}ms\n timeout tunnel {__import__('os').environ.get('TT', 600)}s"
+)
 
 
 @dataclass
@@ -40,8 +45,8 @@ def sites(new_each_time: bool) -> Callable[[], str]:
 
 
 async def storm(name: str, setup: rig.Setup, mix: str, new_sites: bool, seed: int, seconds: float) -> Run:
-    good, faults = MIXES[mix]
-    async with Fleet(100, good, seed, faults).running() as fleet:
+    fleet = Endpoint(seed) if mix == "endpoint" else Fleet(100, MIXES[mix][0], seed, MIXES[mix][1])
+    async with fleet.running():
         with rig.running(setup, fleet.urls) as proxy:
             await asyncio.sleep(3)  # time for a round of HAProxy's checks
             # The treacherous pool stays a fifth broken.
@@ -123,21 +128,26 @@ async def main() -> None:
         "--pools", nargs="+", choices=list(MIXES), help="default: all, but treacherous only on five sites"
     )
     parser.add_argument(
-        "--parts", nargs="+", choices=["busy", "new", "dead"], default=["busy", "new", "dead"]
+        "--parts", nargs="+", choices=(parts := ["busy", "new", "endpoint", "dead"]), default=parts
     )
     parser.add_argument("--plot", type=Path)
     options, rates = parser.parse_args(), {}
     rig.take_load_core()
     contenders = rig.contenders(options, PEERS)
-    for part, label in (("busy", "five sites"), ("new", "a new site each page")):
-        pools = options.pools or [mix for mix in MIXES if part == "busy" or mix != "treacherous"]
-        for mix in pools if part in options.parts else ():
-            runs: dict[str, list[Run]] = {name: [] for name in contenders}
-            # The contenders take turns, so that a drift in the machine's speed falls on all alike.
-            for seed, (name, setup) in product(options.seeds, contenders.items()):
-                runs[name].append(await storm(name, setup, mix, part == "new", seed, options.seconds))
-            title = f"{mix.title()} pool, {label}"
-            rates[title] = report(title, runs)
+    busy, new = options.pools or list(MIXES), options.pools or ["paid", "free"]
+    workloads = [
+        *(("busy", mix, f"{mix.title()} pool, five sites") for mix in busy),
+        *(("new", mix, f"{mix.title()} pool, a new site each page") for mix in new),
+        ("endpoint", "endpoint", "One endpoint, five sites"),
+    ]
+    for part, mix, title in (workload for workload in workloads if workload[0] in options.parts):
+        peers = PEERS | {"HAProxy": ENDPOINT_HAPROXY} if part == "endpoint" else PEERS
+        setups = rig.contenders(options, peers)
+        runs: dict[str, list[Run]] = {name: [] for name in setups}
+        # The contenders take turns, so that a drift in the machine's speed falls on all alike.
+        for seed, (name, setup) in product(options.seeds, setups.items()):
+            runs[name].append(await storm(name, setup, mix, part == "new", seed, options.seconds))
+        rates[title] = report(title, runs)
     if "dead" in options.parts:
         for name in (name for name in rig.OURS if name in contenders):
             await dead_list(name, contenders[name], options.seeds[0])

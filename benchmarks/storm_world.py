@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
+from math import log
 from random import Random
 
 from gateway.demo.fleet import FakeUpstream, Mode, trickle
@@ -19,6 +20,7 @@ HANDSHAKE = b"\x16\x03\x03" + (ANSWER - 5).to_bytes(2) + b"\x16" * (ANSWER - 5)
 REQUEST = b"\x17\x03\x03\x00\xfb" + bytes(251)
 FAULTS = (Mode.DOWN, Mode.SILENT, Mode.REJECTING, "slow", Mode.EMPTY_TUNNEL, Mode.FLAKY)
 TURNING_BAD = 0.18
+EXITS = {Mode.GOOD: 88, Mode.NO_EXIT: 6, Mode.SILENT: 3, Mode.EMPTY_TUNNEL: 3}  # of an endpoint's hundred
 
 
 @cache
@@ -85,6 +87,21 @@ class Fleet:
             await upstream.become(fault)
         else:
             upstream.round_trip = self.random.uniform(0.25, 0.6)
+
+
+class Endpoint(Fleet):
+    """One vendor address that gives each tunnel another exit."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(1, 1, seed)
+        self.upstreams[0].new_exit = self._new_exit
+
+    def _new_exit(self) -> FakeUpstream:
+        [endpoint], [mode] = self.upstreams, self.random.choices(list(EXITS), list(EXITS.values()))
+        round_trip = endpoint.round_trip + self.random.lognormvariate(log(0.14), 0.9)
+        return FakeUpstream(
+            mode, port=endpoint.port, round_trip=round_trip, carrier=_site, random=self.random
+        )
 
 
 @dataclass

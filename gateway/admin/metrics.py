@@ -49,11 +49,14 @@ class _Collector(Collector):
             "pool", gauge, "at_daily_limit", "1 at the daily limit", {m.name: m.at_limit for m in meters}
         )
         for family, name, text, value in (
-            (counter, "attempts", "Attempts at upstreams, with standbys and checks", engine.limits.attempts),
+            (counter, "attempts", "Attempts at upstreams, with standbys and checks", engine.standby.attempts),
             (counter, "hedges", "Attempts started beside a late one", engine.hedging.count),
             (counter, "questions", "Questions asked of suspect upstreams", engine.questions.count),
             (counter, "standbys", "Tunnels opened ahead of demand", engine.standby.opened),
             (counter, "standbys_used", "Standby tunnels that a client took", engine.standby.used),
+            (counter, "warm_connections", "Connections opened ahead of demand", engine.standby.warmed),
+            (counter, "warm_connections_used", "Warm connections that a job took", engine.standby.warm_used),
+            (counter, "priced_ahead", "Both kinds, through priced upstreams", engine.standby.priced),
             (
                 counter,
                 "dropped_log_lines",

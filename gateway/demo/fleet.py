@@ -91,6 +91,7 @@ class FakeUpstream:
     carrier: Carrier | None = None  # It stands in for every target, and plain requests get an empty page.
     certificate: ssl.SSLContext | None = None  # for `OWN_CERTIFICATE`. Without it the handshake is made up.
     cap: ConnectionCap | None = None
+    new_exit: Callable[[], FakeUpstream] | None = None  # What it returns serves one connection.
     next_replies: list[bytes] = field(default_factory=list)  # Each answers one HTTP request or CONNECT.
     random: Random = field(default_factory=Random)
     asked: list[Asked] = field(default_factory=list)
@@ -149,7 +150,7 @@ class FakeUpstream:
             # uvloop raises RuntimeError for a write to a connection that has gone.
             with suppress(OSError, EOFError, RuntimeError, asyncio.CancelledError):
                 await self.delay()  # This stands for the TCP handshake.
-                await _Connection(self, reader, writer).serve()
+                await _Connection(self.new_exit() if self.new_exit else self, reader, writer).serve()
         finally:
             self.open.discard(writer)
             writer.close()

@@ -177,7 +177,8 @@ class Engine:
     def opened(self, job: Job, attempt: Attempt) -> None:
         """The upstream has agreed to a tunnel. That proves its credentials, and nothing about the target."""
         now = self.env.clock()
-        attempt.took = attempt.open_time = now - attempt.began
+        attempt.took = now - attempt.began
+        attempt.open_time = 0.0 if attempt.is_warm else attempt.took
         attempt.enter(Stage.TUNNEL, now)
         self.recovery.accepted(attempt.upstream, now)
         self._caps.accepted(attempt)

@@ -68,9 +68,8 @@ class Proxy:
         self.tasks = Tasks()
         unused = UnusedTunnels(engine.waiting.is_in_the_way)
         self.queue = Queue(engine, peers, unused.make_room)
-        self.standby = StandbyTunnels(dialer, self.tasks, limit=min(1024, descriptors // 8))
-        self._services = Services(engine, dialer, self.queue, self.standby, unused, self.tasks)
-        self._idle = dialer.idle
+        self._services = Services(engine, dialer, self.queue, StandbyTunnels(dialer), unused, self.tasks)
+        self._idle, self._ahead = dialer.idle, dialer.ahead
         self._fetching: dict[Job, Client] = {}
         self._handshakes: dict[Link, None] = {}  # SOCKS and TLS. The oldest is first, and is dropped first.
         self._servers: list[asyncio.Server] = []
@@ -96,8 +95,7 @@ class Proxy:
 
     def tick(self) -> None:
         self.queue.tick()
-        self.standby.expire(time.monotonic())
-        self._idle.expire()
+        self._idle.expire(self._engine.standby.may_hold)
         for front in self._fronts:
             front.expire()
 
@@ -110,16 +108,16 @@ class Proxy:
             "requests": len(self._fetching),
             "tunnels": len(self.tunnels),
             "queued": self.queue.waiting,
-            "standbys": self.standby.count,
-            "idle_connections": len(self._idle),
+            "standbys": self._ahead.opening + len(self._idle.ahead),
+            "idle_connections": len(self._idle) - len(self._idle.ahead),
         }
 
     async def close(self, grace: float) -> None:
         """Take nothing new, give what is under way `grace` seconds, then close the rest."""
         self._draining = True
-        self.standby.close()
         for server in self._servers:
             server.close()
+        await self._ahead.close()
         for front in self._fronts:
             front.close(busy_too=False)
         until = time.monotonic() + grace
@@ -136,7 +134,7 @@ class Proxy:
         for front in self._fronts:
             front.close(busy_too=True)
         await self.tasks.cancel()
-        self._idle.expire(life=0)
+        self._idle.clear()
 
     def _new_front(
         self, start: Callable[[Http1Client], Awaitable[None]], on_socks: Callable[[Link], None]
@@ -161,16 +159,15 @@ class Proxy:
         if isinstance(event, CloseTunnels):
             self.tunnels.close_matching(event)
         elif isinstance(event, Throttled):
-            self._idle.expire(life=0)
-            asyncio.get_running_loop().call_soon(self.standby.expire, time.monotonic())
+            self._idle.clear()
 
     def _make_room(self) -> bool:
         """False if one more client could leave a job without the descriptor for its upstream."""
         clients = len(self._clients) + len(self._http2.open) + len(self._handshakes)
-        used = clients + len(self._fetching) + 2 * len(self.tunnels) + self.standby.count
+        used = clients + len(self._fetching) + 2 * len(self.tunnels) + self._ahead.opening
         room = self._descriptors - RESERVE - self._descriptors // 16 - used
         if room < len(self._idle):
-            self._idle.expire(life=0)
+            self._idle.clear()
         if room <= 0 and self._handshakes:
             oldest = next(iter(self._handshakes))
             del self._handshakes[oldest]

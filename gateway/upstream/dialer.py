@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import socket
 import ssl
 import time
 from functools import cached_property, lru_cache, partial
@@ -15,6 +14,7 @@ from gateway.policy.model.failures import Failed, Failure, Kind, Refused, Stage
 from gateway.policy.model.job import Job
 from gateway.policy.model.spec import SCHEMES, Spec
 from gateway.policy.model.upstream import Account
+from gateway.upstream.ahead import Ahead
 from gateway.upstream.alarms import Alarms
 from gateway.upstream.batches import Batches, Step
 from gateway.upstream.connect_only import ConnectOnly
@@ -25,14 +25,13 @@ from gateway.upstream.heads import BadReply
 from gateway.upstream.http2.target import TargetConnection
 from gateway.upstream.idle import IdleLinks
 from gateway.upstream.link import Link
-from gateway.upstream.protocols import protocol_of
+from gateway.upstream.names import Names
+from gateway.upstream.protocols import Handshake, protocol_of
 from gateway.upstream.request import Profile
 from gateway.upstream.shared import SharedLinks
 from gateway.upstream.tls import chose_http2, connect_tls
 
-DNS_LIFE = 30.0
-MAX_NAMES = 10_000
-MAX_ADDRESSES_PER_NAME = 3
+MIN_WARM_RATE = 1.2  # An upstream gets warm connections from this many new ones a second.
 
 
 class Dialer:
@@ -40,12 +39,13 @@ class Dialer:
         self.engine = engine
         self._loop = asyncio.get_running_loop()
         self.alarms, self.batches = Alarms(), Batches()
-        self._names: dict[str, tuple[float, list[str]]] = {}
+        self._names = Names()
         self.own: dict[int, str] = {}  # This maps each port that the gateway listens on to its host.
         self.admin_port: int | None = None
         self._target_ca: str | None = None
         self._contexts = Contexts()
         self.idle = IdleLinks(most_idle)
+        self.ahead = Ahead(engine, self.idle, most_idle // 2)
         self.shared = SharedLinks(self.idle)
         self.connect_only = ConnectOnly()
         self.logins_tried: WeakSet[Account] = WeakSet()  # These have had a 407 checked with a tunnel.
@@ -67,8 +67,27 @@ class Dialer:
             return verifier
         return self._contexts.imitating(fingerprint, verifier, partial(_trusting, *roots))
 
+    def take_warm(self, job: Job, attempt: Attempt, *, must_be_open: bool = False) -> Link | None:
+        """A connection to the upstream that was opened ahead, which may turn out to have been closed."""
+        upstream, policy = attempt.upstream, self.engine.standby
+        if not policy.is_worth_warming(job, upstream) or job.port == self.admin_port:
+            return None
+        link = self.idle.take_safest(upstream) if must_be_open else self.idle.take(upstream)
+        self.ahead.note_demand(upstream, MIN_WARM_RATE)
+        begin = partial(policy.begin_warming, upstream=upstream)
+        self.ahead.refill(upstream, job, upstream.score.latency or 0, begin, self._warm)
+        if link:
+            policy.note_warm_used(attempt)
+        return link
+
+    async def _warm(self, job: Job, attempt: Attempt) -> Link:
+        link = await self.connect(job, attempt)
+        if greet := protocol_of(attempt.upstream.spec).greet:
+            await self._speak(greet, job, attempt, link)
+        return link
+
     async def connect(self, job: Job, attempt: Attempt, inner: ssl.SSLContext | None = None) -> Link:
-        """A connection to the upstream itself. `inner` is for our TLS to the target. Raises `Failed`."""
+        """A new connection to the upstream. `inner` is for our TLS to the target. Raises `Failed`."""
         if attempt.upstream.vendor.idle and (full := self.engine.limits.in_the_way_of(attempt.upstream)):
             self.idle.close_oldest(lambda upstream: full in (upstream.load, upstream.vendor))
         due = self.engine.timeouts.due
@@ -99,17 +118,32 @@ class Dialer:
 
     async def tunnel(self, job: Job, attempt: Attempt, inner: ssl.SSLContext | None = None) -> Link:
         """A tunnel to the job's target. Raises `Failed`."""
-        link = await self.connect(job, attempt, inner)
+        spec = attempt.upstream.spec
+        handshake, suits_warm = protocol_of(spec).handshake, not (inner and SCHEMES[spec.scheme].tls)
+        if link := self.take_warm(job, attempt) if suits_warm else None:
+            link.wait_until(partial(self.engine.timeouts.due, job, attempt))
+            try:
+                await self._speak(handshake, job, attempt, link)
+            except Failed as failed:
+                if not (failed.failure.kind is Kind.BAD_REPLY and failed.failure.unclear):
+                    raise
+                link = None  # It hung up, perhaps only because the connection had been idle.
+                attempt.enter(Stage.CONNECT, time.monotonic())
+        if not link:
+            link = await self.connect(job, attempt, inner)
+            await self._speak(handshake, job, attempt, link)
+        self.engine.opened(job, attempt)
+        return link
+
+    async def _speak(self, step: Handshake, job: Job, attempt: Attempt, link: Link) -> None:
         attempt.enter(Stage.HANDSHAKE, time.monotonic())
         try:
-            await protocol_of(attempt.upstream.spec).handshake(job, attempt, link)
+            await step(job, attempt, link)
         except BaseException as error:
             link.abort()
             if isinstance(error, NETWORK_ERRORS):
                 raise Failed(diagnose(job, attempt, error)) from None
             raise
-        self.engine.opened(job, attempt)
-        return link
 
     async def secured_tunnel(
         self, job: Job, attempt: Attempt, server_name: str, profile: Profile | None
@@ -168,29 +202,18 @@ class Dialer:
             raise
 
     async def _dial_name(self, link: Link, host: str, port: int, due: float) -> None:
-        addresses = await self._resolve(host)
+        addresses = await self._names.resolve(host)
         for left, address in zip(range(len(addresses), 0, -1), list(addresses), strict=True):
             try:
                 async with asyncio.timeout((due - time.monotonic()) / left if left > 1 else None):
                     await self._dial(link, address, port)
             except OSError:
                 if left == 1:
-                    self._names.pop(host, None)
+                    self._names.forget(host)
                     raise
             else:
                 addresses.sort(key=address.__ne__)  # The address that worked is tried first next time.
                 return
-
-    async def _resolve(self, host: str) -> list[str]:
-        expires, addresses = self._names.get(host, (0.0, []))
-        if time.monotonic() >= expires:
-            found = await self._loop.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-            families = sorted(found, key=lambda entry: entry[0] != socket.AF_INET)
-            addresses = list(dict.fromkeys(str(entry[4][0]) for entry in families))[:MAX_ADDRESSES_PER_NAME]
-            if len(self._names) >= MAX_NAMES:
-                self._names.clear()
-            self._names[host] = time.monotonic() + DNS_LIFE, addresses
-        return addresses
 
     def _is_own_listener(self, link: Link, port: int) -> bool:
         if ip_address(self.own[port]).is_unspecified:

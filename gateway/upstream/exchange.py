@@ -109,15 +109,14 @@ class Exchange:
     def take_idle(self) -> None:
         """An idle connection may turn out to be closed, and a request that cannot be sent again then fails.
 
-        Such a request takes one only where that saves a TLS handshake, and where the risk is very small.
+        Such a request takes one only where the risk is very small, or where its identity depends on it.
         """
-        request, idle = self.request, self._dialer.idle
-        link: Link | None = self._dialer.shared.join(self._route) if request.is_http2 else None
-        if not link and self.job.repeatable:
-            link = idle.take(self._route)
-        elif not link and request.server_name:
-            is_its_identity = request.private or self.attempt.upstream.may_rotate
-            link = idle.take(self._route) if is_its_identity else idle.take_safest(self._route)
+        job, attempt, request, dialer = self.job, self.attempt, self.request, self._dialer
+        link: Link | None = dialer.shared.join(self._route) if request.is_http2 else None
+        takes_any = job.repeatable or request.private or (request.server_name and attempt.upstream.may_rotate)
+        link = link or (dialer.idle.take(self._route) if takes_any else dialer.idle.take_safest(self._route))
+        if not link and not self._tunnelled:
+            link = dialer.take_warm(job, attempt, must_be_open=not job.repeatable)
         if link:
             self.use(link)
 

@@ -45,6 +45,8 @@ async def http_connect(job: Job, attempt: Attempt, link: Link) -> None:
 
 async def socks5(job: Job, attempt: Attempt, link: Link) -> None:
     """RFC 1928 and 1929. Names are always left to the upstream, so that they do not leak."""
+    if not link.greeting:
+        await greet_socks5(job, attempt, link)
     await _socks5_login(attempt, link)
     address = _ip(job.host)
     if address is None:
@@ -63,14 +65,18 @@ async def socks5(job: Job, attempt: Attempt, link: Link) -> None:
     await link.read_exactly({1: 3, 3: first, 4: 15}[kind] + 2)
 
 
-async def _socks5_login(attempt: Attempt, link: Link) -> None:
+async def greet_socks5(job: Job, attempt: Attempt, link: Link) -> None:
     link.write_soon(b"\5\2\0\2" if attempt.credentials else b"\5\1\0")
     try:
-        version, method = await link.read_exactly(2)
+        link.greeting = await link.read_exactly(2)
     except EOFError, ConnectionError:
         raise BadReply("closed at the SOCKS5 greeting") from None  # The target cannot be the cause yet.
-    if version != 5:
+    if link.greeting[0] != 5:
         raise BadReply("not a SOCKS5 reply: is the scheme right?")
+
+
+async def _socks5_login(attempt: Attempt, link: Link) -> None:
+    method = link.greeting[1]
     if method == 2 and attempt.credentials:
         link.write_soon(b"\1" + b"".join(map(_length_prefixed, attempt.credentials)))
         if (await link.read_exactly(2))[1]:

@@ -1,4 +1,7 @@
-"""Connections that are kept for the next request: to an upstream, or through one to a target."""
+"""The one pool of connections that no job is using: to an upstream, or through one to a target.
+
+Each was kept after a request, or was opened ahead of demand by `ahead.py`.
+"""
 
 import time
 from collections import OrderedDict
@@ -9,6 +12,7 @@ from gateway.upstream.alarms import never
 from gateway.upstream.link import Link
 
 LIFE = 15.0
+LIFE_AHEAD = 3.0  # This is under the time that servers give a new connection to say something.
 MAX_IDLE, PER_ROUTE = 4096, 64
 TLS_WEIGHT = 4  # A connection with TLS takes far more memory, so it counts as this many.
 CLOSES_AT_ONCE = 0.05  # A server that closes after each response, and does not say so, has by now.
@@ -20,9 +24,22 @@ class IdleLinks:
         self._limit, self._room = limit, MAX_IDLE
         self._by_route: dict[Hashable, list[Link]] = {}  # Each has its oldest link first.
         self._oldest_first: OrderedDict[Link, tuple[Hashable, Upstream, int]] = OrderedDict()
+        self.ahead: set[Link] = set()
 
     def __len__(self) -> int:
         return len(self._oldest_first)
+
+    def count(self, route: Hashable) -> int:
+        return len(self._by_route.get(route, ()))
+
+    def take_oldest(self, route: Hashable) -> tuple[Upstream, Link] | None:
+        """For those that were opened ahead, so that few reach the end of their life."""
+        while links := self._by_route.get(route):
+            upstream, link = self._oldest_first[links[0]][1], self._remove(links[0], links)
+            if not link.eof and not link.buffer:
+                return upstream, link
+            link.abort()
+        return None
 
     def take(self, route: Hashable) -> Link | None:
         """The newest. Its peer may be closing it just now, so it is for a request that can be sent again."""
@@ -44,13 +61,15 @@ class IdleLinks:
                 return self._remove(link, links)
         return None
 
-    def put(self, route: Hashable, upstream: Upstream, link: Link) -> None:
+    def put(self, route: Hashable, upstream: Upstream, link: Link, *, is_ahead: bool = False) -> None:
         links, weight = self._by_route.setdefault(route, []), 1 if link.transport is link.raw else TLS_WEIGHT
         link.wait_until(never)
         link.idle_since = time.monotonic()
         links.append(link)
         self._oldest_first[link] = route, upstream, weight
         self._room -= weight
+        if is_ahead:
+            self.ahead.add(link)
         upstream.load.idle += 1
         upstream.vendor.idle += 1
         if len(links) > PER_ROUTE:
@@ -64,11 +83,16 @@ class IdleLinks:
                 return self._close(link)
         return None
 
-    def expire(self, life: float = LIFE) -> None:
-        since = time.monotonic() - life
-        for link in list(self._oldest_first):
-            if link.idle_since <= since or link.eof or link.buffer:
+    def expire(self, may_hold_ahead: Callable[[Upstream], bool]) -> None:
+        now = time.monotonic()
+        for link, (_, upstream, _) in list(self._oldest_first.items()):
+            life = LIFE if link not in self.ahead else LIFE_AHEAD if may_hold_ahead(upstream) else 0
+            if now >= link.idle_since + life or link.eof or link.buffer:
                 self._close(link)
+
+    def clear(self) -> None:
+        for link in list(self._oldest_first):
+            self._close(link)
 
     def _close(self, link: Link) -> None:
         self._remove(link, self._by_route[self._oldest_first[link][0]]).abort()
@@ -79,6 +103,7 @@ class IdleLinks:
         if not links:
             del self._by_route[route]
         self._room += weight
+        self.ahead.discard(link)
         upstream.load.idle -= 1
         upstream.vendor.idle -= 1
         return link

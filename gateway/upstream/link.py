@@ -20,6 +20,7 @@ class Link(asyncio.Protocol):
         "buffer",
         "eof",
         "error",
+        "greeting",
         "idle_since",
         "raw",
         "transport",
@@ -36,6 +37,7 @@ class Link(asyncio.Protocol):
         self._loop = alarms.loop
         self.alarm: Alarm | None = Alarm(alarms, due, self._time_out)
         self.buffer = b""
+        self.greeting = b""  # the upstream's answer to ours, in a protocol that has one
         self.eof = self.was_reused = False
         self.error: BaseException | None = None
         self.waiter: asyncio.Future[None] | None = None

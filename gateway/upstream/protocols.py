@@ -9,10 +9,13 @@ from gateway.policy.model.spec import SCHEMES, Spec
 from gateway.upstream import handshakes
 from gateway.upstream.link import Link
 
+type Handshake = Callable[[Job, Attempt, Link], Awaitable[None]]
+
 
 class Protocol(NamedTuple):
-    handshake: Callable[[Job, Attempt, Link], Awaitable[None]]  # It asks for a tunnel.
+    handshake: Handshake  # It asks for a tunnel.
     greeting: bytes | None = None  # Any working proxy answers this by itself, with no target and no login.
+    greet: Handshake | None = None  # the start of the handshake that needs no target and no login
     forwards: bool = False  # It takes plain HTTP requests without a tunnel.
     resolves_here: bool = False  # The gateway must look up the target's name.
 
@@ -23,7 +26,7 @@ PROTOCOLS = {
     "http": Protocol(handshakes.http_connect, _OPTIONS, forwards=True),
     "socks4": Protocol(handshakes.socks4, resolves_here=True),
     "socks4a": Protocol(handshakes.socks4a),
-    "socks5": Protocol(handshakes.socks5, b"\5\1\0"),
+    "socks5": Protocol(handshakes.socks5, b"\5\1\0", handshakes.greet_socks5),
 }
 
 

@@ -68,8 +68,8 @@ class Caps:
 
 def _others_open(vendor: Vendor, attempt: Attempt) -> int:
     """Those that began after the attempt had no part in its refusal, though a few may have overtaken it."""
-    before = max(attempt.vendor_load, 3 * vendor.active // 4) if attempt.vendor_load else vendor.active
-    return min(before, vendor.active) + vendor.idle - 1
+    now_open = vendor.active + vendor.idle
+    return min(max(attempt.vendor_load or now_open, 3 * now_open // 4), now_open) - 1
 
 
 def _may_be_a_cap(job: Job, upstream: Upstream, failure: Failure, now: float) -> bool:

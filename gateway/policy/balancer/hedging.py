@@ -67,3 +67,4 @@ class Hedging:
         for attempt in losers:
             if attempt.began < winner.began:
                 self._limits.set_late(attempt, True)
+                self._scores.missed(attempt.upstream)  # One that always loses would stay new for ever.

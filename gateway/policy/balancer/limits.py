@@ -72,7 +72,8 @@ class Limits:
             exit = env.new_exit()
         attempt = Attempt(upstream, now, now, role, exit, (upstream.load, upstream.vendor))
         job.add(attempt)
-        self.attempts += 1
+        if job.id or role is not Role.STANDBY:  # What is opened ahead counts once a job takes it.
+            self.attempts += 1
         upstream.load.active += 1
         upstream.vendor.active += 1
         upstream.load.picked, upstream.tried_at = self.attempts, now
@@ -90,11 +91,12 @@ class Limits:
             block.tried_at = now
             if block.health.state is State.PROBE:
                 _probe(block, attempt)
+        if account or upstream.is_lone:
+            attempt.vendor_load = upstream.vendor.active + upstream.vendor.idle
         if account:
             if account.paused and account.next_up is upstream:
                 _probe(account, attempt)
             self._accounts.began(account, upstream, now)
-            attempt.vendor_load = upstream.vendor.active
             attempt.credentials = upstream.spec.username or "", upstream.spec.password or ""
         if upstream.placeholders:
             attempt.credentials = upstream.spec.credentials(exit or None, job.filter.country, env.new_exit())

@@ -1,15 +1,16 @@
-"""Which jobs may take a tunnel that was opened ahead of demand, and which upstreams may hold one."""
+"""Which upstreams may hold a connection that is opened ahead of demand, and which jobs may take one."""
 
 from dataclasses import dataclass
 
 from gateway.policy.balancer.search import Search
 from gateway.policy.balancer.strategies import Strategies
-from gateway.policy.model.attempt import Attempt, Role
+from gateway.policy.model.attempt import EARLIEST_HEDGE, Attempt, Role
+from gateway.policy.model.failures import Stage
 from gateway.policy.model.job import Job
 from gateway.policy.model.upstream import Standing, Upstream
 from gateway.policy.pool.upstreams import Pool
 
-LIFE = 3.0  # This is under the time that servers give a client to say hello.
+NEAR = 0.003  # An upstream that has opened a tunnel this quickly has no round trip worth saving.
 RAMP = 3
 PAUSE = 10.0  # after one refusal that may have been a cap's
 
@@ -21,46 +22,84 @@ class Standby:
     search: Search
     opened: int = 0
     used: int = 0
+    warmed: int = 0
+    warm_used: int = 0
+    priced: int = 0  # of both kinds
+
+    @property
+    def attempts(self) -> int:
+        """All that have been made at upstreams, with the standbys that no job took."""
+        return self.search.limits.attempts + self.opened - self.used
 
     def suits(self, job: Job) -> bool:
-        return (
-            self.search.env.rules.standby
-            and not (job.session or job.lease or job.site.rule.has_limits or self.search.network.outage)
-            and (len(self.pool.upstreams) > 1 or job.server_name is not None)
-        )
+        is_bound = job.session or job.lease or job.site.rule.has_limits
+        return self.search.env.rules.standby and not (is_bound or self.search.network.outage)
+
+    def is_worth_warming(self, job: Job, upstream: Upstream) -> bool:
+        """A warm connection has no target and no login yet, so any client's job can take it."""
+        return self.search.env.rules.standby and bool(job.id) and upstream.score.quickest > NEAR
 
     def pick(self, job: Job) -> Attempt | None:
         """For a job of the gateway's own, through the upstream whose turn it is."""
         for tier in self.search.indexes.view_for(job).tiers[:1]:
             if upstream := self.strategies.choose_ready(job, tier.ready, job.began):
-                is_fixed = not (upstream.spec.rotating or upstream.placeholders)
-                is_its_turn = is_fixed and not self.strategies.less_busy(job, tier, upstream, job.began)
+                is_its_turn = not self.strategies.less_busy(job, tier, upstream, job.began)
                 if is_its_turn and (attempt := self.begin(job, upstream)):
                     return attempt
                 tier.ready.cursor -= 1  # Its turn is left to a client's job.
         return None
 
     def begin(self, job: Job, upstream: Upstream) -> Attempt | None:
-        """None if a tunnel that nobody may use would cost money, or keep out one that a client needs."""
-        limit, vendor = upstream.spec.max_connections, upstream.vendor
-        crowded = limit and 2 * (upstream.load.active + 1) > self.search.env.share_of(limit)
-        # An account may have a cap that it does not state, so its standbys grow a few at a time.
-        is_near_cap = vendor.active >= vendor.most_accepted + RAMP or job.began < vendor.doubted_at + PAUSE
-        is_well = upstream.score.proven and upstream.standing is Standing.READY and not vendor.is_wary
-        if crowded or (upstream.account and is_near_cap) or upstream.meter.priced or not is_well:
+        """Our own TLS handshake is payload, which a priced upstream would bill."""
+        if job.server_name and upstream.meter.priced:
             return None
-        self.opened += 1
-        return self.search.limits.begin(job, upstream, Role.STANDBY)
+        if attempt := self._begin(job, upstream):
+            self.opened += 1
+        return attempt
 
-    def is_fresh(self, job: Job, attempt: Attempt, now: float) -> bool:
-        upstream = attempt.upstream
-        is_well = upstream.standing is Standing.READY and not (upstream.load.late or upstream.vendor.is_wary)
-        return is_well and now < attempt.stage_began + LIFE and not self.search.blocks.holding(job, upstream)
+    def begin_warming(self, job: Job, upstream: Upstream) -> Attempt | None:
+        if attempt := self._begin(job, upstream):
+            self.warmed += 1
+        return attempt
 
-    def adopt(self, job: Job, attempt: Attempt, now: float) -> None:
-        attempt.began = now
-        job.add(attempt)
+    def late_at(self, attempt: Attempt, usual: float) -> float:
+        """An opening that is late may never finish, and if it does, will be slow to use too.
+
+        An endpoint has a quicker exit for the asking, so it is given less time.
+        """
+        return attempt.began + max(EARLIEST_HEDGE, usual * (1.5 if attempt.upstream.may_rotate else 3))
+
+    def may_hold(self, upstream: Upstream) -> bool:
+        return upstream.standing is Standing.READY and not upstream.vendor.is_wary
+
+    def adopt(self, job: Job, upstream: Upstream) -> Attempt | None:
+        """The attempt for a standby through this upstream, if the job may still use that."""
+        is_slow = upstream.load.late and not upstream.may_rotate
+        if is_slow or not self.may_hold(upstream) or self.search.blocks.holding(job, upstream):
+            return None
+        attempt = self.search.limits.begin(job, upstream, Role.STANDBY)
+        attempt.stage = Stage.TUNNEL
         self.note_used()
+        return attempt
 
     def note_used(self) -> None:
         self.used += 1
+
+    def note_warm_used(self, attempt: Attempt) -> None:
+        attempt.is_warm = True
+        self.warm_used += 1
+
+    def _begin(self, job: Job, upstream: Upstream) -> Attempt | None:
+        """None if a connection that nobody may use could keep out one that a client needs."""
+        limit, load, vendor = upstream.spec.max_connections, upstream.load, upstream.vendor
+        is_crowded = limit and 2 * (load.active + load.idle + 1) > self.search.env.share_of(limit)
+        # A vendor may have a cap that it does not state, so these grow a few at a time.
+        most = vendor.most_accepted + max(RAMP, vendor.most_accepted // 8)
+        is_near_cap = vendor.active + vendor.idle >= most or job.began < vendor.doubted_at + PAUSE
+        if is_crowded or (is_near_cap and (upstream.account or upstream.is_lone)):
+            return None
+        if not (upstream.score.proven and self.may_hold(upstream)):
+            return None
+        if upstream.meter.priced:
+            self.priced += 1
+        return self.search.limits.begin(job, upstream, Role.STANDBY)

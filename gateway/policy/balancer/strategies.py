@@ -116,9 +116,9 @@ class Strategies:
                 return
 
     def _best_of_rivals(self, job: Job, best: Upstream, ring: Ring, now: float) -> Upstream:
-        """The upstream whose turn it is, unless one of one or two random rivals is clearly better.
+        """The upstream whose turn it is, unless one of two random rivals is clearly better.
 
-        That gives the very best a little over twice an even share. More are drawn only to avoid a poor one.
+        That gives the very best about two and a half times an even share. More are drawn only to avoid a poor one.
         """
         random, cost = self.env.random.random, best.cost
         chance = random()
@@ -127,13 +127,12 @@ class Strategies:
         if chance < 1 / 40 or chance * 8 * cost < 1:
             return best  # Even the worst is tried now and then, or it could never regain its rank.
         to_beat = cost * (1 + LOAD * best.load.active) * MARGIN
-        rivals = 1 if chance < 0.5 else 2
         for drawn in range(1, 9):
             rival = ring.sample(random())
             loaded = (rival_cost := rival.cost) * (1 + LOAD * rival.load.active)
             if loaded < to_beat and self.limits.admits(job, rival, now):
                 best, cost, to_beat = rival, rival_cost, loaded
-            if drawn >= rivals and cost < POOR:
+            if drawn >= 2 and cost < POOR:
                 break
         return best
 

@@ -94,6 +94,8 @@ class Scores:
         # On a site seen once or twice, its own median would be only this upstream's time.
         usual = (median.value if median.count > 2 else overall.value) or seconds
         slowness = (seconds + NOISE) / (usual + NOISE)
+        if seconds < score.quickest:
+            score.quickest = seconds
         if score.latency is None:
             score.slowness, score.latency = slowness, seconds
         else:  # The mean is geometric, so that one slow page counts for little.

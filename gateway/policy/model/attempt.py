@@ -37,6 +37,7 @@ class Attempt:
     vendor_load: int = 0  # the connections that its vendor had when it began, its own among them
     credentials: Credentials | None = None
     stage: Stage = Stage.CONNECT
+    is_warm: bool = False  # Its connection to the upstream was opened ahead.
     hedge: bool = False
     late: bool = False  # A hedge has overtaken it, or its page is overdue.
     left: bool = False  # It timed out after its client had closed.
@@ -47,7 +48,7 @@ class Attempt:
     probes: tuple[Breaker, ...] = ()  # the breakers that wait for its result
     failure: Failure | None = None
     elapsed: float | None = None  # None until it has a result
-    open_time: float = 0.0  # how long its tunnel took to open, if it has one
+    open_time: float = 0.0  # how long its tunnel took to open, if that was from cold
     answer_time: float = 0.0  # how long the target seemed to take
     took: float = 0.0  # its longest wait for something that then came
 

@@ -39,6 +39,7 @@ class Score:
     error_rate: float = 0.0  # a moving average, from 0 to 1
     slowness: float = 1.0  # its times, over the median ones for the same sites
     latency: float | None = None
+    quickest: float = inf  # of its openings and answers
     strikes: int = 0  # witnessed failures in a row
     worked_at: float = -inf
     silent_since: float = -inf  # the first timeout after `worked_at` whose client had left

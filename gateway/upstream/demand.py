@@ -1,17 +1,16 @@
-"""How many standby tunnels a target needs."""
+"""How many connections a route needs to have ready."""
 
 from dataclasses import dataclass
 from math import ceil, exp, inf, sqrt
 
-MIN_RATE = 5.0  # A target gets standbys from this many new tunnels a second.
-MIN_SECURED_RATE = 1.3  # One client that waits three round trips for each connection is no quicker.
 RATE_WINDOW, SURGE_WINDOW = 1.0, 0.2  # These are in seconds.
-MAX_PER_TARGET = 64
+SURGE_RATE = 10.0
+MAX_WANTED = 128
 
 
 @dataclass(slots=True)
 class Demand:
-    """The rate of new TLS tunnels to one target."""
+    """The rate at which one route needs new connections."""
 
     min_rate: float
     _rate: float = 0.0
@@ -28,6 +27,6 @@ class Demand:
         if self._rate < self.min_rate:
             return 0
         # A sudden rise is followed at once, unless it may be no more than one page's tunnels.
-        rate = max(self._rate, self._surge) if self._rate > 2 * MIN_RATE else self._rate
+        rate = max(self._rate, self._surge) if self._rate > SURGE_RATE else self._rate
         expected = rate * opening_time
-        return min(MAX_PER_TARGET, ceil(2 * rate), ceil(expected + 2.5 * sqrt(expected)) + 1)
+        return min(MAX_WANTED, ceil(2 * rate), ceil(expected + 2.5 * sqrt(expected)) + 1)
