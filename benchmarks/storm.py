@@ -25,10 +25,11 @@ PEERS: dict[str, rig.Setup] = {
         "connect_timeout 1 second\nforward_timeout 8 seconds\nread_timeout 1 second\nretry_on_error on",
     ),
 }
-# Checks would mark the one endpoint down for its exits' faults. A refused or late CONNECT is tried again.
+# Checks would mark the one endpoint down for its exits' faults, and HAProxy does not retry a CONNECT.
+# So it does best by failing soon, even at the cost of any tunnel that is idle for a second.
 ENDPOINT_HAPROXY = rig.haproxy(
-    " mode http\n retries 10\n retry-on all-retryable-errors\n timeout connect 1s\n"
-    f" timeout server {__import__('os').environ.get('TS', 500)}ms\n timeout tunnel {__import__('os').environ.get('TT', 600)}s"
+    " mode http\n retries 5\n retry-on all-retryable-errors\n"
+    " timeout connect 1s\n timeout server 800ms\n timeout tunnel 1s"
 )
 
 

@@ -122,7 +122,7 @@ class Exchange:
 
     def use(self, link: Link) -> None:
         """Take a connection that has been open for a while."""
-        link.was_reused = True
+        link.was_idle = True
         self._adopt(link)
 
     def _adopt(self, link: Link) -> None:
@@ -232,7 +232,7 @@ class Exchange:
             raise Failed(self._unprocessed(error)) from None
         except NETWORK_ERRORS as error:
             link.abort()
-            if not (link.was_reused and isinstance(error, EOFError | ConnectionError) and self._has_time()):
+            if not (link.was_idle and isinstance(error, EOFError | ConnectionError) and self._has_time()):
                 raise Failed(await self._attributed(diagnose(job, attempt, error))) from None
             if job.repeatable:  # It was closed while idle, which is no fault and costs no attempt.
                 return await self._resend(interim)

@@ -55,7 +55,7 @@ class IdleLinks:
         links, now = self._by_route.get(route, []), time.monotonic()
         for link in reversed(links):
             age = now - link.idle_since
-            if link.eof or link.buffer or not (link.was_reused or age > CLOSES_AT_ONCE):
+            if link.eof or link.buffer or not (link.times_kept > 1 or age > CLOSES_AT_ONCE):
                 continue
             if age < SHORTEST_KEEP_ALIVE or _is_outlived(link, links):
                 return self._remove(link, links)
@@ -70,6 +70,8 @@ class IdleLinks:
         self._room -= weight
         if is_ahead:
             self.ahead.add(link)
+        else:
+            link.times_kept += 1
         upstream.load.idle += 1
         upstream.vendor.idle += 1
         if len(links) > PER_ROUTE:

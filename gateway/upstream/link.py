@@ -23,9 +23,10 @@ class Link(asyncio.Protocol):
         "greeting",
         "idle_since",
         "raw",
+        "times_kept",
         "transport",
         "waiter",
-        "was_reused",
+        "was_idle",
     )
 
     transport: asyncio.Transport
@@ -38,7 +39,8 @@ class Link(asyncio.Protocol):
         self.alarm: Alarm | None = Alarm(alarms, due, self._time_out)
         self.buffer = b""
         self.greeting = b""  # the upstream's answer to ours, in a protocol that has one
-        self.eof = self.was_reused = False
+        self.eof = self.was_idle = False
+        self.times_kept = 0  # after a response
         self.error: BaseException | None = None
         self.waiter: asyncio.Future[None] | None = None
         self._drained: asyncio.Future[None] | None = None  # It exists only while writing is paused.

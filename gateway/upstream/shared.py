@@ -25,7 +25,7 @@ class SharedLinks:
         for connection in self._by_route.get(route, ()):
             if connection.has_room:
                 stream = connection.open_stream()
-                stream.was_reused = True
+                stream.was_idle = True
                 return stream
         return None
 
@@ -35,7 +35,7 @@ class SharedLinks:
             self._by_route.setdefault(route, []).append(connection)
         connection.on_unused = partial(self._release, route, upstream)
         stream = connection.open_stream()
-        stream.was_reused = connection.was_reused
+        stream.was_idle = connection.was_idle
         return stream
 
     async def wait_for_opening(self, route: Hashable) -> Stream | None:

@@ -49,7 +49,7 @@ def test_with_few_connections_a_throttle_is_about_the_rate_but_still_stops_stand
     standby = bench.engine.standby.pick(job)
     refused = next(request for request in requests if request.upstream is not standby.upstream)
     assert (refused.fail(Kind.PROXY_THROTTLED).upstream.health.state, vendor.cap) == (State.COOLING, inf)
-    assert not bench.engine.standby.is_fresh(job, standby, bench.now)
+    assert not bench.engine.standby.may_hold(standby.upstream)
     assert bench.engine.standby.pick(bench.engine.new_job("CONNECT", "site.test", 443)) is None
 
 

@@ -122,6 +122,14 @@ def test_a_hedge_stays_in_its_tier_and_a_rotating_endpoint_hedges_itself():
     assert hedged(warm(1, rotating=True))
 
 
+def test_a_new_upstream_that_is_overtaken_is_not_new_any_more():
+    bench = Bench(specs(2))
+    loser = bench.start(bench.upstreams[0])
+    bench.wait(0.1)
+    bench.engine.hedging.won(loser.job, bench.start(bench.upstreams[1]).attempt, [loser.attempt])
+    assert loser.upstream.score.misses == 1
+
+
 def test_an_overtaken_upstream_ranks_lower_until_its_attempt_ends():
     bench = warm()
     request = late(bench)

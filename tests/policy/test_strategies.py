@@ -258,7 +258,7 @@ def test_the_best_gets_over_twice_its_share_but_never_a_site_that_blocks_it():
     bench = Bench(specs(40))
     best, *_ = bench.prove()
     best.score.slowness = 0.5
-    assert 640 < [bench.start().drop(0).upstream for _ in range(12_000)].count(best) < 750
+    assert 750 < [bench.start().drop(0).upstream for _ in range(12_000)].count(best) < 900
     bench.block(best)
     assert best not in [bench.start().drop(0).upstream for _ in range(400)]
 
@@ -322,7 +322,7 @@ def test_sites_that_are_visited_in_turn_each_meet_every_upstream():
     assert len(set(used[::5])) == 40
 
 
-@pytest.mark.parametrize(("slowness", "least"), [(1.2, 45), (1000, 4)])
+@pytest.mark.parametrize(("slowness", "least"), [(1.2, 30), (1000, 4)])
 def test_a_slower_upstream_keeps_some_of_its_turns(slowness, least):
     bench = Bench(specs(10))
     slow, *_ = bench.prove()

@@ -345,7 +345,7 @@ async def test_clients_that_hang_up_at_any_stage_cost_nothing_and_leak_nothing(w
     await asyncio.gather(*(hang_up(opening, n * 0.02) for opening in openings for n in range(8)))
     await gateway.exit_for(site.url())
     await gateway.quiet()
-    gateway.gateway.dialer.idle.expire(life=0)
+    gateway.gateway.dialer.idle.clear()
     await until(lambda: not any(upstream.open for upstream in upstreams))
     assert [(u["state"], u["failures"]) for u in await gateway.upstreams()] == [("eligible", 0)] * 3
     assert (await gateway.api("/blocks")).json["total"] == 0

@@ -81,7 +81,7 @@ async def test_chaos(world, seed):
     engine = gateway.engine
     assert [u.load.late for u in engine.pool.upstreams.values()] == [0] * 10
     assert not any(session.active for session in engine.sessions.by_name.values())
-    assert gateway.gateway.proxy.standby.count == gateway.gateway.proxy.queue.waiting == 0
+    assert gateway.gateway.dialer.ahead.opening == gateway.gateway.proxy.queue.waiting == 0
     await until(lambda: not any(block.probe for block in engine.blocks.oldest_first.values()))
     await until(lambda: not engine.limits._on_site)
     await gateway.stop()

@@ -75,9 +75,24 @@ async def test_a_name_that_does_not_resolve_is_proxy_dns(world, monkeypatch):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
     gateway = await world.gateway(["http://gone.localhost:1"])
-    monkeypatch.setattr(gateway.gateway.dialer, "_resolve", unknown)  # a real look-up would leave loopback
+    monkeypatch.setattr("gateway.upstream.names._look_up", unknown)  # a real look-up would leave loopback
     assert (await gateway.get("http://site.test/")).failures == ["proxy_dns"]
     assert await gateway.states() == ["cooling"]
+
+
+async def test_requests_share_one_lookup_of_an_upstreams_name(world, monkeypatch):
+    asked = []
+
+    async def slow(host):
+        asked.append(host)
+        await asyncio.sleep(0.05)
+        return ["127.0.0.1"]
+
+    monkeypatch.setattr("gateway.upstream.names._look_up", slow)
+    upstream, site = await world.upstream(), await world.site()
+    gateway = await world.gateway([f"http://vendor.localhost:{upstream.port}"])
+    await asyncio.gather(*(gateway.exit_for(site.url()) for _ in range(20)))
+    assert asked == ["vendor.localhost"]
 
 
 async def test_an_upstream_with_a_name_is_reached(world):

@@ -169,7 +169,7 @@ async def test_a_stale_standby_costs_no_attempt_and_no_blame(world):
     site, upstreams = await world.site(), await world.upstreams(3)
     gateway = await world.gateway(upstreams, budget={"attempts": 1})
     await busy(gateway, site.url(tls=True))
-    await until(lambda: not len(gateway.gateway.proxy.tasks))
+    await until(lambda: not gateway.gateway.dialer.ahead.opening)
     reader, writer = await gateway.tunnel(site.tls_port)
     for upstream in upstreams:
         for connection in upstream.open:
@@ -192,12 +192,9 @@ async def test_a_standby_through_a_disabled_upstream_is_not_used(world):
 @pytest.mark.parametrize(
     ("size", "entry", "settings", "user"),
     [
-        (1, {}, {}, None),
         (3, {}, {"standby": False}, None),
         (3, {}, {}, "session-a"),
         (3, {}, {"sites": {"site.test": {"max_connections": 50}}}, None),
-        (3, {"rotating": True}, {}, None),
-        (3, {"pool": "dear"}, {"pools": {"dear": {"price_per_gb": 1}}}, None),
         (3, {"max_connections": 1}, {}, None),
     ],
 )

@@ -118,7 +118,7 @@ class Strategies:
     def _best_of_rivals(self, job: Job, best: Upstream, ring: Ring, now: float) -> Upstream:
         """The upstream whose turn it is, unless one of two random rivals is clearly better.
 
-        That gives the very best about two and a half times an even share. More are drawn only to avoid a poor one.
+        That gives the very best under three even shares. More are drawn only to avoid a poor one.
         """
         random, cost = self.env.random.random, best.cost
         chance = random()
