@@ -22,6 +22,7 @@ from gateway.upstream.protocols import protocol_of
 from gateway.upstream.request import Request
 from gateway.upstream.vendors import may_be_relayed
 
+BUSY = 4  # connections to one upstream
 MAX_UNPROCESSED = 3  # After this many for one job, a target that takes no request has failed.
 _LIVE_TYPES = ("text/event-stream", "application/grpc")
 
@@ -109,16 +110,21 @@ class Exchange:
     def take_idle(self) -> None:
         """An idle connection may turn out to be closed, and a request that cannot be sent again then fails.
 
-        Such a request takes one only where the risk is very small, or where its identity depends on it.
+        Such a request takes a kept one at any age only if its identity depends on that. Otherwise the risk
+        must be very small, and worth it: it saves a TLS handshake, or the upstream is busy.
         """
-        job, attempt, request, dialer = self.job, self.attempt, self.request, self._dialer
-        link: Link | None = dialer.shared.join(self._route) if request.is_http2 else None
-        takes_any = job.repeatable or request.private or (request.server_name and attempt.upstream.may_rotate)
-        link = link or (dialer.idle.take(self._route) if takes_any else dialer.idle.take_safest(self._route))
+        job, request, upstream, dialer = self.job, self.request, self.attempt.upstream, self._dialer
+        link: Link | None
+        if request.is_http2 and (link := dialer.shared.join(self._route)):
+            return self.use(link)
+        if job.repeatable or request.private or (request.server_name and upstream.may_rotate):
+            link = dialer.idle.take(self._route)
+        else:
+            is_worth_it = request.server_name or upstream.load.active + upstream.load.idle >= BUSY
+            link = dialer.idle.take_safest(self._route) if is_worth_it else None
         if not link and not self._tunnelled:
-            link = dialer.take_warm(job, attempt, must_be_open=not job.repeatable)
-        if link:
-            self.use(link)
+            link = dialer.take_warm(job, self.attempt, must_be_open=not job.repeatable)
+        return self.use(link) if link else None
 
     def use(self, link: Link) -> None:
         """Take a connection that has been open for a while."""

@@ -118,23 +118,28 @@ async def test_standbys_through_an_endpoint_have_an_exit_each_and_the_slow_ones_
     assert len(slow & set(exits)) < len(slow) / 4
 
 
-async def test_plain_posts_share_a_connection_and_none_is_sent_twice(world):
+@pytest.mark.parametrize(("clients", "status"), [(2, 200), (12, 502)])
+async def test_plain_posts_take_kept_connections_only_at_a_busy_upstream_and_are_sent_once(
+    world, clients, status
+):
     heard = []
 
     async def upstream(reader, writer):
-        while head := await reader.readuntil(b"\r\n\r\n"):
-            heard.append((writer, head.split()[1]))
-            if b"/close" in head:
+        for number in count():
+            heard.append(await reader.readuntil(b"\r\n\r\n"))
+            if number and b"/close" in heard[-1]:
                 return
+            await asyncio.sleep(0.05)
             writer.write(OK)
 
-    gateway = await world.gateway([await world.script(upstream) for _ in range(2)], strategy="round_robin")
-    for _ in range(8):
-        assert (await gateway.request("POST", "http://site.test/")).status == 200
-        await asyncio.sleep(0.04)
-    assert len({writer for writer, _ in heard}) == 2
-    assert (await gateway.request("POST", "http://site.test/close")).status == 502
-    assert len(heard) == 9
+    async def post(path):
+        return (await gateway.request("POST", f"http://site.test/{path}")).status
+
+    ports = [await world.script(upstream) for _ in range(2)]
+    gateway = await world.gateway(ports, strategy="round_robin", standby=False)
+    assert set(await asyncio.gather(*(post("") for _ in range(clients)))) == {200}
+    await asyncio.sleep(0.1)
+    assert (await post("close"), len(heard)) == (status, clients + 1)
 
 
 async def test_posts_do_not_fail_on_an_upstream_that_closes_after_each_without_saying_so(world):
@@ -145,4 +150,8 @@ async def test_posts_do_not_fail_on_an_upstream_that_closes_after_each_without_s
         await asyncio.sleep(0.02)
 
     gateway = await world.gateway([await world.script(upstream) for _ in range(2)], strategy="round_robin")
-    assert {(await gateway.request("POST", "http://site.test/")).status for _ in range(40)} == {200}
+
+    async def client():
+        return {(await gateway.request("POST", "http://site.test/")).status for _ in range(20)}
+
+    assert await asyncio.gather(*(client() for _ in range(12))) == [{200}] * 12
