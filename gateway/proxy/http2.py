@@ -11,7 +11,7 @@ from gateway.proxy.requests import Decrypted, target_of
 from gateway.upstream.bodies import Body
 from gateway.upstream.heads import Head, parse_head
 from gateway.upstream.http2.fields import Field, Malformed, as_fields, checked
-from gateway.upstream.http2.preface import Priority
+from gateway.upstream.http2.frames import Priority
 from gateway.upstream.http2.stream import Stream
 from gateway.upstream.request import Request
 
@@ -32,7 +32,7 @@ class Http2Client(Client):
 
     def check(self) -> None:
         """Raises `Malformed` for what an HTTP/1.1 target could read as another request."""
-        has_authority = any(name == b":authority" for name, _ in self._fields[:4])
+        has_authority = b":authority" in dict(self._fields[:4])
         by_name = self._by_name = checked(self._fields, _PSEUDO if has_authority else _PSEUDO_WITH_HOST)
         if not (_METHOD.fullmatch(by_name[b":method"]) and _PATH.fullmatch(by_name[b":path"])):
             raise Malformed("invalid method or path (percent-encode spaces and anything that is not ASCII)")
@@ -58,7 +58,8 @@ class Http2Client(Client):
         if any(host != authority for host in hosts):
             raise Refused(400, "the request names two hosts")
         host, path = authority.decode("latin-1"), by_name[b":path"].decode()
-        fields = [field for field in fields if not field[0].startswith(b"proxy-")]
+        if b"proxy-" in b"".join(by_name):
+            fields = [field for field in fields if not field[0].startswith(b"proxy-")]
         request = Request(by_name[b":method"].decode(), host + path, path, fields, decrypted.server_name)
         request.is_http2, request.priority = True, self._priority
         return target_of(host, decrypted.target.port).host, request
@@ -118,4 +119,4 @@ class Http2Client(Client):
 
 
 def _fields_of(head: Head) -> list[Field]:
-    return [(b":status", b"%d" % head.status), *as_fields(head.lines[1:])]
+    return [(b":status", b"%d" % head.status), *(head.fields or as_fields(head.lines[1:]))]

@@ -19,7 +19,8 @@ from gateway.tasks import Tasks
 from gateway.upstream.alarms import Alarms
 from gateway.upstream.http2.connection import Connection
 from gateway.upstream.http2.fields import Malformed
-from gateway.upstream.http2.preface import Preface, Priority, settings_frame
+from gateway.upstream.http2.frames import Priority, settings_frame
+from gateway.upstream.http2.preface import Preface
 from gateway.upstream.http2.state import MAX_STREAMS
 from gateway.upstream.http2.stream import Stream
 from gateway.upstream.link import Link

@@ -2,6 +2,7 @@
 
 import re
 from base64 import b64encode
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -37,6 +38,7 @@ class Head:
     lines: list[bytes]  # The status line comes first, then the end-to-end headers.
     noted: dict[str, str]  # These are the headers that we act on, by lower-case name.
     keep_alive: bool
+    fields: Sequence[tuple[bytes, bytes]] = ()  # These are the same headers, if they came in HTTP/2.
 
     def values(self, name: bytes) -> list[str]:
         return [line.partition(b":")[2].decode("latin-1") for line in self.lines if _name_of(line) == name]

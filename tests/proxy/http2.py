@@ -22,6 +22,7 @@ class Message:
     def __init__(self):
         self.fields, self.interim, self.trailers, self.priority = None, [], None, None
         self.body, self.size, self.ended, self.reset = b"", 0, False, None
+        self.never_indexed = []
         self.is_read = True  # Otherwise its window is not opened again.
 
     def __getitem__(self, name):
@@ -72,6 +73,7 @@ class Peer:
         match event:
             case events.RequestReceived() | events.ResponseReceived():
                 message.fields, message.priority = list(map(tuple, event.headers)), event.priority_updated
+                message.never_indexed = [field[0] for field in event.headers if not field.indexable]
                 if self.on_request:
                     self.tasks.add(asyncio.create_task(self._answer(event.stream_id, message)))
             case events.InformationalResponseReceived():

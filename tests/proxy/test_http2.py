@@ -7,8 +7,10 @@ import os
 import grpc
 import pytest
 from aiohttp import web
+from h2.connection import AllowedStreamIDs
 from h2.errors import ErrorCodes
 from h2.settings import SettingCodes
+from hpack import NeverIndexedHeaderTuple
 from hyperframe.frame import GoAwayFrame
 
 from gateway.demo.fleet import Mode
@@ -54,6 +56,48 @@ async def test_fields_arrive_as_they_were_sent_each_way(world):
     assert (site.requests[0].priority.weight, site.requests[0].priority.exclusive) == (42, True)
     assert [field for field in reply.fields if not field[0].startswith("rotagate-")] == answer
     assert reply.interim == [{":status": "103", "link": "</a.css>"}]
+
+
+async def test_a_head_that_needs_several_frames_passes_each_way_with_its_priority(world):
+    site, _, client = await both_sides(world)
+    large = os.urandom(25_000).hex()
+    site.handler = lambda peer, id, request: peer.respond(id, fields=[("large", large)])
+    # h2 leaves no room in its first frame for the priority, so the head is split before that is added.
+    client.h2.max_outbound_frame_size = 16_000
+    client.h2._begin_new_stream(1, AllowedStreamIDs.ODD)
+    client.h2.max_outbound_frame_size = 16_384
+    pseudo = [(":method", "GET"), (":authority", "site.test"), (":scheme", "https"), (":path", "/")]
+    client.head(1, [*pseudo, ("large", large)], end=True, priority_weight=256)
+    reply = await client.whole(1)
+    assert (site.requests[0]["large"], site.requests[0].priority.weight) == (large, 256)
+    assert (reply["large"], reply.body) == (large, b"page")
+
+
+async def test_a_field_that_must_not_be_compressed_is_not_on_either_side(world):
+    site, _, client = await both_sides(world)
+    fields = [NeverIndexedHeaderTuple("secret", "1"), ("plain", "2")]
+    site.handler = lambda peer, id, request: peer.respond(id, fields=fields)
+    reply = await client.get(fields=fields)
+    assert site.requests[0].never_indexed == reply.never_indexed == ["secret"]
+
+
+async def test_a_target_cannot_send_our_own_fields(world):
+    site, _, client = await both_sides(world)
+    site.handler = lambda peer, id, request: peer.respond(id, fields=[("rotagate-upstream", "forged")])
+    assert ("rotagate-upstream", "forged") not in (await client.get()).fields
+
+
+async def test_frames_may_be_padded_and_may_come_a_byte_at_a_time(world):
+    _, _, client = await both_sides(world)
+    await client.get()  # The client then has no settings left to acknowledge in the middle of a frame.
+    id = client.start(method="POST", end=False)
+    client.h2.send_data(id, b"plain ")
+    client.h2.send_data(id, b"padded ", pad_length=7)
+    client.h2.send_data(id, b"last", end_stream=True)
+    for byte in client.h2.data_to_send():
+        client.writer.write(bytes([byte]))
+        await asyncio.sleep(0.002)
+    assert (await client.whole(id)).body == b"plain padded last"
 
 
 async def test_a_connection_opens_as_the_clients_did_and_is_shared_only_with_its_like(world):

@@ -118,6 +118,22 @@ async def test_a_malformed_response_is_not_passed_on_whole(world, fields):
     assert reply.reset == ErrorCodes.INTERNAL_ERROR or reply.status == 502
 
 
+async def test_a_response_that_goes_past_its_length_fails_only_its_own_stream(world):
+    site = await http2_site(world)
+
+    async def handler(peer, id, request):
+        peer.head(id, [(":status", "200"), ("content-length", "4")])
+        await peer.send(id, request[":path"].encode())
+
+    site.handler = handler
+    gateway = await intercepting(world, await world.upstreams(1))
+    client = await http2_client(world, gateway, site.port, "session-a")
+    reply = await client.get("/too-long")
+    assert (reply.reset, reply.body) == (ErrorCodes.INTERNAL_ERROR, b"")
+    assert (await client.get("/fit")).body == b"/fit"
+    assert len(site.connections) == 1
+
+
 def headers(id, block=GET, flags=("END_HEADERS", "END_STREAM")):
     return frame.HeadersFrame(id, block, flags=flags).serialize()
 
@@ -134,6 +150,11 @@ FLOODS = {
     "empty content": headers(1, flags=["END_HEADERS"]) + frame.DataFrame(1).serialize() * 2000,
     "continuations": headers(1, flags=[]) + frame.ContinuationFrame(1).serialize() * 100,
     "streams": b"".join(headers(id, flags=["END_HEADERS"]) for id in range(1, 600, 2)),
+    "a frame that is too large": headers(1, flags=["END_HEADERS"])
+    + frame.DataFrame(1, bytes(20_000)).serialize(),
+    "content on no stream": bytes(9),
+    "trailers that do not end their stream": headers(1, flags=["END_HEADERS"]) * 2,
+    "fields that cannot be decoded": headers(1, b"\xff\x7f"),
     "a large table for us": frame.SettingsFrame(settings={1: 2**21}).serialize(),
     "a large table of its own": headers(1, b"\x3f\xe1\xff\x03" + GET),
     "a compression bomb": headers(1, GET + b"\x40\x01x\x7f\xa1\x1e" + b"a" * 4000 + b"\xbe" * 1000),
@@ -158,6 +179,14 @@ async def test_a_flood_ends_its_connection_and_no_other(world, flood):
     assert goaway_in(await asyncio.wait_for(reader.read(), 5))
     assert (await (await http2_client(world, gateway, site.port)).get()).status == 200
     assert len(site.requests) == 1
+
+
+async def test_a_malformed_request_that_is_cancelled_at_once_leaves_its_connection_open(world):
+    site, gateway = await http2_site(world), await intercepting(world, await world.upstreams(1))
+    client = await http2_client(world, gateway, site.port)
+    client.h2.send_headers(1, [(":method", "GET")], end_stream=True)
+    client.reset(1, ErrorCodes.CANCEL)
+    assert (await client.get()).status == 200
 
 
 async def test_a_flood_from_a_target_ends_its_connection(world):

@@ -14,7 +14,7 @@ from gateway.policy.model.estimates import TokenBucket
 from gateway.upstream.alarms import Alarms
 from gateway.upstream.heads import BadReply
 from gateway.upstream.http2.fields import Field, Malformed, checked
-from gateway.upstream.http2.preface import Priority, settings_frame
+from gateway.upstream.http2.frames import Priority, settings_frame
 from gateway.upstream.http2.state import State
 from gateway.upstream.http2.stream import Reset, Stream, Unprocessed
 from gateway.upstream.link import Link
@@ -72,8 +72,8 @@ class Connection(Link):
             for event in received:
                 if handle := self._handlers.get(type(event)):
                     handle(event)
-            self._allowance.add(-state.frames_received)
-            state.frames_received = 0
+            self._allowance.add(-state.incoming_buffer.count)
+            state.incoming_buffer.count = 0
             if not self._allowance.allows(self._uses, self.heard_at):
                 raise DenialOfServiceError("too many frames that carry nothing")
         except ProtocolError as error:
@@ -111,8 +111,10 @@ class Connection(Link):
             self._uses += 1
         if (stream := self.streams.get(event.stream_id)) and not stream.error:
             stream.window -= event.flow_controlled_length
-            if event.data:
-                stream.data_received(event.data)
+            try:
+                stream.content_received(event.data)
+            except Malformed as error:
+                self._refuse(stream, error)
             if self.stream_window > self.BACKLOG < len(stream.buffer):
                 self._narrow_windows()
 
@@ -172,24 +174,27 @@ class Connection(Link):
     def send_head(
         self, stream: Stream, fields: Sequence[Field], is_last: bool, priority: Priority | None
     ) -> None:
+        try:
+            self._state.send_head(stream.id, fields, is_last, priority)
+        except StreamClosedError:
+            return
         self._uses += 1
-        self._state.send_headers(stream.id, fields, is_last, *(priority or ()))
         self._flush_soon()
 
     def send_content(self, stream: Stream, content: bytes, is_last: bool) -> bytes:
         """Returns what must wait."""
-        state, at = self._state, 0
+        at = 0
         self._blocked.pop(stream, None)
-        with suppress(StreamClosedError):
-            while at < len(content) and not self.congested:
-                room = min(state.local_flow_control_window(stream.id), state.max_outbound_frame_size)
-                if room <= 0:
-                    break
-                piece = content[at : at + room]
-                state.send_data(stream.id, piece, is_last and at + room >= len(content))
-                at += len(piece)
-                self._uses += 1
-                self._flush_soon(len(piece))
+        while at < len(content) and not self.congested:
+            try:
+                size = self._state.send_content(stream.id, content, at, is_last)
+            except StreamClosedError:
+                break
+            if not size:
+                break
+            at += size
+            self._uses += 1
+            self._flush_soon(size)
         if at < len(content):
             self._blocked[stream] = None
         return content[at:]
@@ -197,7 +202,7 @@ class Connection(Link):
     def send_end(self, stream: Stream, trailers: Sequence[Field]) -> None:
         with suppress(StreamClosedError):
             if trailers:
-                self._state.send_headers(stream.id, trailers, end_stream=True)
+                self._state.send_head(stream.id, trailers, is_last=True)
             else:
                 self._state.end_stream(stream.id)
         self._flush_soon()

@@ -13,7 +13,6 @@ CONNECTION_SPECIFIC = frozenset(
 )
 _NAME = re.compile(rb"[-a-z0-9!#$%&'*+.^_`|~]+")
 _LINE = re.compile(rb"\n([-\w!#$%&'*+.^`|~]++):[ \t]*+(.*)")
-_BREAK = re.compile(rb"[\0\r\n]")
 
 
 class Malformed(BadReply):
@@ -22,11 +21,12 @@ class Malformed(BadReply):
 
 def checked(fields: Sequence[Field], pseudo: frozenset[bytes] = frozenset()) -> dict[bytes, bytes]:
     """The fields by name, provided that they are well formed and start with just these pseudo-headers."""
-    names, values = zip(*fields, strict=True) if fields else ((), ())
-    _check_names(names, pseudo)
-    if _BREAK.search(b"".join(values)):
-        raise Malformed("a header's value holds CR, LF or NUL")
     by_name = dict(fields)
+    names, values = (by_name, by_name.values()) if len(by_name) == len(fields) else zip(*fields, strict=True)
+    _check_names(tuple(names), pseudo)
+    text = b"".join(values)
+    if text.translate(None, b"\0\r\n") != text:
+        raise Malformed("a header's value holds CR, LF or NUL")
     length = by_name.get(b"content-length")
     if length is not None and not (length.isdigit() and len(length) < 20):
         raise Malformed("invalid Content-Length")
@@ -47,7 +47,11 @@ def _check_names(names: tuple[bytes, ...], pseudo: frozenset[bytes]) -> None:
 
 def head_of(fields: Sequence[Field]) -> Head:
     """For a response's fields that have been checked."""
-    return parse_head(b"\r\n".join([b"HTTP/1.1 %b " % fields[0][1], *map(b": ".join, fields[1:])]))
+    headers = fields[1:]
+    head = parse_head(b"\r\n".join([b"HTTP/1.1 %b " % fields[0][1], *map(b": ".join, headers)]))
+    if len(head.lines) == len(fields):  # None has been dropped.
+        head.fields = headers
+    return head
 
 
 def as_lines(fields: Iterable[Field]) -> bytes:

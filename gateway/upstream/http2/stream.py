@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from jh2.errors import ErrorCodes
 
 from gateway.upstream.http2.fields import Field, Malformed
-from gateway.upstream.http2.preface import Priority
+from gateway.upstream.http2.frames import Priority
 from gateway.upstream.link import Link
 
 if TYPE_CHECKING:
@@ -55,19 +55,24 @@ class Stream(Link):
 
     def head_received(self, fields: Sequence[Field]) -> None:
         self.heads.append(fields)
-        self.data_received(b"")
+        self._wake()
 
-    def data_received(self, data: bytes) -> None:
-        self.buffer += data
+    def content_received(self, content: bytes) -> None:
         if self.left is not None:
-            self.left -= len(data)
-        if self.waiter and not self.waiter.done():
-            self.waiter.set_result(None)
+            if len(content) > self.left:
+                raise Malformed("the content is longer than its Content-Length")
+            self.left -= len(content)
+        if content:
+            self.buffer += content
+            self._wake()
 
     def end_received(self) -> None:
         if self.left:
             raise Malformed("the content is shorter than its Content-Length")
         self.eof = True
+        self._wake()
+
+    def _wake(self) -> None:
         if self.waiter and not self.waiter.done():
             self.waiter.set_result(None)
 

@@ -11,7 +11,8 @@ from jh2.exceptions import ProtocolError
 from gateway.upstream.alarms import Alarms
 from gateway.upstream.http2.connection import Connection
 from gateway.upstream.http2.fields import Field, Malformed, checked
-from gateway.upstream.http2.preface import MAGIC, Preface, Priority, settings_frame
+from gateway.upstream.http2.frames import Priority, settings_frame
+from gateway.upstream.http2.preface import MAGIC, Preface
 from gateway.upstream.http2.state import MAX_STREAMS
 from gateway.upstream.http2.stream import Stream, Unprocessed
 from gateway.upstream.link import Link
@@ -64,6 +65,7 @@ class TargetConnection(Connection):
         stream.id, stream.window = self._next_id, self.stream_window
         stream.is_head, stream.sent_at = (b":method", b"HEAD") in fields[:4], time.monotonic()
         self.streams[stream.id] = stream
+        self._state.open_stream(stream.id)
         self._next_id += 2
         self.eof = self._next_id > LAST_STREAM
         if priority and priority.depends_on >= self._first_id:  # That is a stream of another connection.
