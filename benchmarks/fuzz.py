@@ -10,16 +10,18 @@ import subprocess
 import sys
 from collections.abc import Awaitable, Callable
 from compression import zstd
-from contextlib import suppress
+from contextlib import redirect_stderr, suppress
 from functools import partial
+from io import StringIO
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
+from typing import Any, cast
 
 import atheris
 import brotli
 
-with atheris.instrument_imports(include=["gateway"]):
+with redirect_stderr(StringIO()), atheris.instrument_imports(include=["gateway", "jh2"]):
     from gateway.checks.health import exit_ip_in
     from gateway.config.errors import ConfigError
     from gateway.config.lists.reader import read_list
@@ -28,25 +30,45 @@ with atheris.instrument_imports(include=["gateway"]):
     from gateway.policy.model.attempt import Attempt
     from gateway.policy.model.environment import Environment
     from gateway.policy.model.failures import Failed, Refused
+    from gateway.policy.model.options import Options
     from gateway.policy.model.rules import Rules
+    from gateway.policy.model.session import Login, Visitor
     from gateway.policy.model.spec import Spec
     from gateway.policy.model.upstream import Upstream, Vendor
     from gateway.proxy import socks
     from gateway.proxy.answers import SEARCHED
-    from gateway.proxy.requests import authorised, basic_credentials, checked_target, own_request, target_of
+    from gateway.proxy.client import Client
+    from gateway.proxy.http2_front import Http2Front
+    from gateway.proxy.requests import (
+        Decrypted,
+        Target,
+        authorised,
+        basic_credentials,
+        checked_target,
+        own_request,
+        target_of,
+    )
     from gateway.signs import retry_after
+    from gateway.tasks import Tasks
     from gateway.upstream.alarms import Alarms
-    from gateway.upstream.bodies import body_of
+    from gateway.upstream.bodies import Framed, body_of
     from gateway.upstream.decoding import decoded
     from gateway.upstream.diagnosis import NETWORK_ERRORS
     from gateway.upstream.fingerprints import Fingerprint
     from gateway.upstream.heads import read_head
     from gateway.upstream.hello import Hello, read_hello
+    from gateway.upstream.http2.fields import as_fields, as_lines, head_of
+    from gateway.upstream.http2.frames import frame
+    from gateway.upstream.http2.preface import MAGIC, Preface
+    from gateway.upstream.http2.stream import Stream
+    from gateway.upstream.http2.target import TargetConnection
     from gateway.upstream.link import Link
     from gateway.upstream.protocols import protocol_of
+    from gateway.upstream.request import Profile
 
 from benchmarks.storm_world import client_hello
 
+PAUSE, LARGE = b"\xfe\xfe", bytes(70_000)  # The second is more than a new stream's window.
 LOOP = asyncio.new_event_loop()
 ENGINE = Engine(Environment(Rules(), lambda: 0.0, lambda: 0.0, Random(0)))
 
@@ -78,6 +100,101 @@ async def handshake(scheme: str, link: Link) -> None:
     upstream = Upstream("id", spec, spec.placeholders, ENGINE.spending.meter("default"), Vendor(), None)
     attempt = Attempt(upstream, 0, 0, credentials=("al", "secret"))
     await protocol_of(spec).handshake(ENGINE.new_job("CONNECT", "site.test", 443), attempt, link)
+
+
+class Discarding(asyncio.Transport):
+    def __init__(self) -> None:
+        self._is_closing = False
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self.protocol = cast(asyncio.Protocol, protocol)
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        pass
+
+    def get_write_buffer_size(self) -> int:
+        return 0
+
+    def is_closing(self) -> bool:
+        return self._is_closing
+
+    def close(self) -> None:
+        self._is_closing = True
+
+    abort = close
+
+
+def over_http2(start: Callable[[Link, Tasks], None], data: bytes) -> None:
+    """The loop runs at each `PAUSE` in the data, so frames meet their streams at every stage."""
+
+    async def run() -> None:
+        link, transport, tasks = Link(Alarms()), Discarding(), Tasks()
+        link.connection_made(transport)
+        start(link, tasks)
+        for piece in data.split(PAUSE):
+            if not transport.is_closing():
+                transport.protocol.data_received(piece)
+            for _ in range(3):
+                await asyncio.sleep(0)
+        transport.protocol.connection_lost(None)
+        await tasks.cancel()
+
+    problems: list[dict[str, Any]] = []  # from tasks and callbacks
+    LOOP.set_exception_handler(lambda _, context: problems.append(context))
+    LOOP.run_until_complete(run())
+    if problems:
+        raise problems[0].get("exception") or AssertionError(problems[0])
+
+
+def http2_client(link: Link, tasks: Tasks) -> None:
+    async def answer(client: Client) -> None:
+        _, request = client.request_inside(decrypted)
+        client.take_body(request)
+        for lines in (request.http1_fields(), as_lines(request.trailers)):
+            assert b"\r\n\r\n" not in lines
+        # What the client chose has to suit our own connection to a target too.
+        assert decrypted.profile
+        onward = _target_over(Discarding(), decrypted.profile.preface).open_stream()
+        onward.send_head(request.http2_fields(), is_last=True, priority=request.priority)
+        with suppress(*NETWORK_ERRORS):
+            while not request.is_whole:
+                await client.read_body(request)
+        client.send_reply(b"HTTP/1.1 200 OK\r\n\r\n" + LARGE)
+
+    profile, visitor = Profile(Fingerprint(("h2",)), Preface()), Visitor(Login("fuzz"))
+    decrypted = Decrypted(Target("site.test", 443), "site.test", Options(), visitor, profile)
+    link.buffer = MAGIC
+    Http2Front(Alarms(), tasks, answer, lambda _: None).adopt(link, decrypted)
+
+
+def http2_target(link: Link, tasks: Tasks) -> None:
+    async def ask(stream: Stream, method: str) -> None:
+        with suppress(*NETWORK_ERRORS):
+            while (head := head_of(await stream.read_head())).status < 200:
+                pass
+            body = Framed(stream, head, method)
+            while not body.done:
+                body.feed(await stream.read())
+            as_fields(body.trailers.splitlines())
+        stream.abort()
+
+    connection = TargetConnection(link, Alarms(), Preface(settings=()))  # which allows pushes
+    for method in ("GET", "HEAD", "POST"):
+        stream = connection.open_stream()
+        stream.send_head([(b":method", method.encode())], is_last=method != "POST")
+        stream.send(LARGE, is_last=True, trailers=[(b"a", b"b")])
+        tasks.spawn(ask(stream, method))
+
+
+def _target_over(transport: asyncio.Transport, preface: Preface) -> TargetConnection:
+    link = Link(Alarms())
+    link.connection_made(transport)
+    return TargetConnection(link, Alarms(), preface)
+
+
+def frames(*some: tuple[int, int, int, bytes]) -> list[bytes]:
+    """Of type, flags, stream and payload: all at once, and one at a time."""
+    return [between.join(frame(*each) for each in some) for between in (b"", PAUSE)]
 
 
 def hello(data: bytes) -> None:
@@ -118,6 +235,15 @@ def settings(data: bytes) -> None:
 
 BOMB = bytes(10 * SEARCHED)
 EXAMPLES = [path.read_bytes() for path in sorted((Path(__file__).parents[1] / "config").iterdir())]
+REQUEST = b"\x87\x84\x01\x09site.test"  # all but the method
+CONTROL = [
+    (4, 0, 0, bytes.fromhex("000100010000 000300000002 000400010000 000500008000")),
+    (4, 1, 0, b""),
+    (8, 0, 0, b"\0\1\0\0"),
+    (2, 0, 9, b"\0\0\0\0\7"),
+    (6, 0, 0, bytes(8)),
+]
+ENDINGS = [(8, 0, 1, b"\0\1\0\0"), (3, 0, 3, b"\0\0\0\7"), (7, 0, 0, b"\0\0\0\1\0\0\0\0")]
 PARSERS: dict[str, tuple[Callable[[bytes], object], list[bytes]]] = {
     "response": (
         partial(from_link, response),
@@ -140,6 +266,37 @@ PARSERS: dict[str, tuple[Callable[[bytes], object], list[bytes]]] = {
         [b"\5\1\2\1\x09session-a\1x\5\1\0\3\1a\0\1"],
     ),
     "hello": (hello, [client_hello(), client_hello("h2", "http/1.1")]),
+    "http2-client": (
+        partial(over_http2, http2_client),
+        frames(
+            *CONTROL,
+            (1, 0x25, 1, b"\x80\0\0\x09\x0f\x82" + REQUEST + b"\x1f\x11\3a=b"),
+            (1, 0, 3, b"\x83" + REQUEST),
+            (9, 4, 3, b"\x5c\0012"),
+            (0, 9, 3, b"\1ab\0"),
+            (1, 4, 5, b"\x83" + REQUEST),
+            (0, 0, 5, b"ab"),
+            (1, 5, 5, b"\x40\1a\1b"),
+            *ENDINGS,
+        ),
+    ),
+    "http2-target": (
+        partial(over_http2, http2_target),
+        frames(
+            *CONTROL,
+            (1, 4, 1, b"\x08\003103"),
+            (5, 4, 1, b"\0\0\0\2\x82" + REQUEST),
+            (1, 4, 2, b"\x88"),
+            (1, 4, 1, b"\x88\x5c\0012"),
+            (0, 1, 1, b"ab"),
+            (10, 0, 3, b"\0\0h3"),
+            (1, 4, 3, b"\x88\xbe"),
+            (1, 4, 5, b"\x88"),
+            (0, 8, 5, b"\1ab\0"),
+            (1, 5, 5, b"\x40\1a\1b"),
+            *ENDINGS,
+        ),
+    ),
     "encoded-body": (
         encoded_body,
         [

@@ -25,6 +25,7 @@ class Certificates:
     def client_tls(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self.site_ca)
         context.load_verify_locations(self.proxy_ca)
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Squid's may name no authority's key.
         return context
 
 
@@ -64,7 +65,7 @@ def squid(files: Certificates, peer: str = "", more: str = "") -> rig.Squid:
     )
 
 
-def mitmproxy(files: Certificates) -> rig.Setup:
+def mitmproxy(files: Certificates, *, http2: bool = False, check_ms: int = 800) -> rig.Setup:
     """Its pins conflict with Rotagate's, so it needs an environment of its own, with `mitmdump` on PATH."""
 
     def setup(folder: Path, port: int, upstreams: Sequence[str]) -> list[str]:
@@ -74,8 +75,9 @@ def mitmproxy(files: Certificates) -> rig.Setup:
             f"ssl_verify_upstream_trusted_ca={files.site_ca}",
             "connection_strategy=lazy",  # or it connects before the add-on has chosen
             "upstream_cert=false",
-            "http2=false",
+            f"http2={str(http2).lower()}",
             f"check_host={SITE}",
+            f"check_ms={check_ms}",
             *(f"exits={url}" for url in upstreams),
         ]
         command = [rig.program("mitmdump"), "--quiet", "--scripts", str(ADD_ON)]

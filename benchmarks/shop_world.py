@@ -95,7 +95,7 @@ async def shop(limit: Limit | None, certificate: Path, seed: int) -> AsyncIterat
     with rig.running(partial(_nginx, limit, banned, certificate), [], core=rig.LOAD_CORE) as nginx:
         try:
             for upstream in upstreams:
-                upstream.carrier = partial(_carry, nginx.port)
+                upstream.carrier = partial(carry, nginx.port)
                 await upstream.start()
             yield Shop([upstream.url for upstream in upstreams], nginx)
         finally:
@@ -122,7 +122,7 @@ def _nginx(
     return [rig.program("nginx"), "-e", "stderr", "-c", str(folder / "nginx.conf")]
 
 
-async def _carry(
+async def carry(
     port: int, upstream: FakeUpstream, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
     """Bytes take half of the round trip each way, and those sent together arrive together."""

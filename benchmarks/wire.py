@@ -28,7 +28,8 @@ GIGABYTE_COLUMNS = ["1 GB each way to a slow reader", "Memory before, MB", "Peak
 def pproxy(folder: Path, port: int, upstreams: Sequence[str]) -> list[str]:
     # Its own start-up fails on this uvloop, which no longer makes a loop unasked.
     start = "import asyncio, uvloop, pproxy.server; asyncio.set_event_loop(uvloop.new_event_loop()); "
-    start += "uvloop.install = lambda: None; pproxy.server.main()"
+    # It keeps no reference to the tasks that relay, so the collector would end them in mid-connection.
+    start += "uvloop.install = lambda: None; import gc; gc.disable(); pproxy.server.main()"
     remotes = [word for url in upstreams for word in ("-r", url)]
     return [sys.executable, "-c", start, "-l", f"http+socks5://127.0.0.1:{port}", "-s", "rr", *remotes]
 
