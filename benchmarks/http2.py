@@ -167,7 +167,7 @@ async def main(files: Certificates) -> None:
     parser.add_argument("--connections", type=int, default=4)
     parser.add_argument("--streams", type=int, default=16, help="on each connection")
     parser.add_argument("--round-trips", type=int, nargs="+", default=[20, 100], metavar="MS")
-    parser.add_argument("--loads", type=int, default=15, help="of the page, each way")
+    parser.add_argument("--loads", type=int, default=11, help="of the page, each way")
     options = parser.parse_args()
     rig.take_load_core()
     contenders = rig.contenders(options, peers, interceptors.rotagate_settings(files))

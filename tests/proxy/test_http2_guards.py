@@ -123,15 +123,19 @@ async def test_a_response_that_goes_past_its_length_fails_only_its_own_stream(wo
 
     async def handler(peer, id, request):
         peer.head(id, [(":status", "200"), ("content-length", "4")])
-        await peer.send(id, request[":path"].encode())
+        if request[":path"] == "/too-long":
+            await peer.send(id, b"too long", end=False)
 
     site.handler = handler
     gateway = await intercepting(world, await world.upstreams(1))
     client = await http2_client(world, gateway, site.port, "session-a")
-    reply = await client.get("/too-long")
+    other = client.start(method="POST")
+    await until(lambda: site.requests)
+    reply = await client.get("/too-long", method="POST")
     assert (reply.reset, reply.body) == (ErrorCodes.INTERNAL_ERROR, b"")
-    assert (await client.get("/fit")).body == b"/fit"
-    assert len(site.connections) == 1
+    await site.connections[0].send(1, b"fits")
+    assert (await client.whole(other)).body == b"fits"
+    assert site.requests[1].reset == ErrorCodes.PROTOCOL_ERROR
 
 
 def headers(id, block=GET, flags=("END_HEADERS", "END_STREAM")):
