@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from mitmproxy import connection, ctx, http
 from mitmproxy.addonmanager import Loader
 
-CHECK_INTERVAL = 30.0
+CHECK_TIMEOUT, CHECK_INTERVAL = 0.8, 30.0
 REST = {429: 1.0, 403: 600.0}  # seconds, by status
 EXITS_PER_CLIENT = 2
 
@@ -38,7 +38,6 @@ class Rotation:
     def load(self, loader: Loader) -> None:
         loader.add_option("exits", Sequence[str], [], "The upstreams' URLs")
         loader.add_option("check_host", str, "", "Checks make a TLS handshake with this host")
-        loader.add_option("check_ms", int, 800, "An exit whose check takes longer is not used")
 
     def running(self) -> None:
         self.tls = ssl.create_default_context(cafile=ctx.options.ssl_verify_upstream_trusted_ca)
@@ -67,8 +66,7 @@ class Rotation:
     async def keep_checking(self, exit: Exit) -> None:
         while True:
             try:
-                async with asyncio.timeout(ctx.options.check_ms / 1000):
-                    await self.handshake(exit, ctx.options.check_host)
+                await asyncio.wait_for(self.handshake(exit, ctx.options.check_host), CHECK_TIMEOUT)
                 exit.works = True
             except OSError, EOFError:
                 exit.works = False

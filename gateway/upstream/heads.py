@@ -68,6 +68,11 @@ def parse_head(raw: bytes) -> Head:
     lines, names = raw.splitlines(), tuple(_NAME.findall(raw))
     if len(names) != len(lines) - 1:
         lines, names = _repaired(raw)
+    return head_from(lines, names)
+
+
+def head_from(lines: list[bytes], names: tuple[bytes, ...]) -> Head:
+    """`names` are those of the lines after the first."""
     first = lines[0]
     status, lines[0], is_http11 = _read_status(first)
     noted = {REASON: first[13:].decode("latin-1")} if status == 407 else {}

@@ -84,7 +84,8 @@ class Connection(Link):
         if (window := state.inbound_flow_control_window) <= self._full_window // 2:
             self._full_window = max(self._full_window, WINDOW)
             state.increment_flow_control_window(self._full_window - window)
-        self._flush_soon()
+        if state.has_data_to_send:
+            self._flush_soon()
 
     def eof_received(self) -> bool:
         return False

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from operator import itemgetter
 
-from gateway.upstream.heads import BadReply, Head, parse_head
+from gateway.upstream.heads import BadReply, Head, head_from
 
 Field = tuple[bytes, bytes]
 
@@ -13,6 +14,7 @@ CONNECTION_SPECIFIC = frozenset(
 )
 _NAME = re.compile(rb"[-a-z0-9!#$%&'*+.^_`|~]+")
 _LINE = re.compile(rb"\n([-\w!#$%&'*+.^`|~]++):[ \t]*+(.*)")
+_name, _value = itemgetter(0), itemgetter(1)
 
 
 class Malformed(BadReply):
@@ -21,10 +23,8 @@ class Malformed(BadReply):
 
 def checked(fields: Sequence[Field], pseudo: frozenset[bytes] = frozenset()) -> dict[bytes, bytes]:
     """The fields by name, provided that they are well formed and start with just these pseudo-headers."""
-    by_name = dict(fields)
-    names, values = (by_name, by_name.values()) if len(by_name) == len(fields) else zip(*fields, strict=True)
-    _check_names(tuple(names), pseudo)
-    text = b"".join(values)
+    _check_names(tuple(map(_name, fields)), pseudo)
+    by_name, text = dict(fields), b"".join(map(_value, fields))
     if text.translate(None, b"\0\r\n") != text:
         raise Malformed("a header's value holds CR, LF or NUL")
     length = by_name.get(b"content-length")
@@ -48,7 +48,7 @@ def _check_names(names: tuple[bytes, ...], pseudo: frozenset[bytes]) -> None:
 def head_of(fields: Sequence[Field]) -> Head:
     """For a response's fields that have been checked."""
     headers = fields[1:]
-    head = parse_head(b"\r\n".join([b"HTTP/1.1 %b " % fields[0][1], *map(b": ".join, headers)]))
+    head = head_from([b"HTTP/1.1 %b " % fields[0][1], *map(b": ".join, headers)], tuple(map(_name, headers)))
     if len(head.lines) == len(fields):  # None has been dropped.
         head.fields = headers
     return head

@@ -50,6 +50,10 @@ class State(H2Connection):  # type: ignore[misc]
         self._closed_streams: dict[int, object] = {}
         self._peers_ids = AllowedStreamIDs.EVEN if is_client else AllowedStreamIDs.ODD
 
+    @property
+    def has_data_to_send(self) -> bool:
+        return bool(self._data_to_send)
+
     def clear_outbound_data_buffer(self) -> None:
         """jh2 calls this at a GOAWAY, and would lose frames of the streams that go on."""
 
