@@ -25,7 +25,6 @@ class Certificates:
     def client_tls(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self.site_ca)
         context.load_verify_locations(self.proxy_ca)
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Squid's may name no authority's key.
         return context
 
 
@@ -54,6 +53,8 @@ def squid(files: Certificates, peer: str = "", more: str = "") -> rig.Squid:
     """Each client connection keeps one upstream, and one connection to the target.
 
     `server-first` uses Squid's cache of certificates, which `peek` followed by `bump` would bypass.
+    `client-first` shares no connection to the target either. `standby=N` is of no use: on a standby
+    connection, Squid 5.7 leaves out CONNECT and TLS, and sends the upstream the decrypted request.
     """
     return rig.Squid(
         [SITE],
@@ -65,7 +66,7 @@ def squid(files: Certificates, peer: str = "", more: str = "") -> rig.Squid:
     )
 
 
-def mitmproxy(files: Certificates, *, http2: bool = False, check_ms: int = 800) -> rig.Setup:
+def mitmproxy(files: Certificates, *, http2: bool = False) -> rig.Setup:
     """Its pins conflict with Rotagate's, so it needs an environment of its own, with `mitmdump` on PATH."""
 
     def setup(folder: Path, port: int, upstreams: Sequence[str]) -> list[str]:
@@ -77,7 +78,6 @@ def mitmproxy(files: Certificates, *, http2: bool = False, check_ms: int = 800) 
             "upstream_cert=false",
             f"http2={str(http2).lower()}",
             f"check_host={SITE}",
-            f"check_ms={check_ms}",
             *(f"exits={url}" for url in upstreams),
         ]
         command = [rig.program("mitmdump"), "--quiet", "--scripts", str(ADD_ON)]

@@ -20,8 +20,11 @@ from benchmarks.shop_world import USABLE, Habit, Limit, Shop, browse, shop
 
 SETTLING = 3.0  # time for a round of the peers' checks, before any client comes
 WARM_UP = 6.0
-# Squid counts in whole seconds, so a timeout of one second drops good upstreams too.
+# Squid counts in whole seconds, so a timeout of one second drops good upstreams too. It takes an upstream
+# back as soon as that accepts a connection, so the silent ones keep costing it these two seconds.
 _SQUID = "connect_timeout 2 seconds\nforward_timeout 8 seconds\nread_timeout 2 seconds\nretry_on_error on"
+# With no limit for each address, HAProxy gains by dropping more upstreams. Any shorter, and pages fail.
+OPEN_PEERS = {"HAProxy": rig.checking_haproxy(answer_ms=350, check_ms=180)}
 
 
 @dataclass(frozen=True)
@@ -124,7 +127,8 @@ class Bench:
         ]
 
     async def _measure(self, name: str, scenario: Scenario) -> Figures:
-        runs = [await self._run(self.contenders[name], scenario, seed) for seed in self.seeds]
+        setups = self.contenders if scenario.limit else self.contenders | OPEN_PEERS
+        runs = [await self._run(setups[name], scenario, seed) for seed in self.seeds]
         return Figures(*map(mean, zip(*runs, strict=True)))
 
     async def _run(self, setup: rig.Setup, scenario: Scenario, seed: int) -> Figures:
