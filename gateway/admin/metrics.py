@@ -49,7 +49,7 @@ class _Collector(Collector):
             "pool", gauge, "at_daily_limit", "1 at the daily limit", {m.name: m.at_limit for m in meters}
         )
         for family, name, text, value in (
-            (counter, "attempts", "Attempts at upstreams, with standbys and checks", engine.standby.attempts),
+            (counter, "attempts", "Attempts at upstreams, with standbys and checks", engine.attempts),
             (counter, "hedges", "Attempts started beside a late one", engine.hedging.count),
             (counter, "questions", "Questions asked of suspect upstreams", engine.questions.count),
             (counter, "standbys", "Tunnels opened ahead of demand", engine.standby.opened),

@@ -220,7 +220,7 @@ def status(backend: Backend) -> Json:
         "upstreams": {"total": len(engine.pool.upstreams), **states(engine)},
         "requests": {"total": stats.jobs, **request_counts(engine)},
         "attempts": {
-            "total": engine.standby.attempts,
+            "total": engine.attempts,
             "hedges": engine.hedging.count,
             "standbys": engine.standby.opened,
             "standbys_used": engine.standby.used,

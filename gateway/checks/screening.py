@@ -43,7 +43,7 @@ class Screener:
 
     async def _screen(self, upstream: Upstream, must_speak: bool, after: float = 0.0) -> None:
         """A greeting has no login, so it is not sent where that could count as a rejection."""
-        greeting = protocol_of(upstream.spec).greeting if must_speak and upstream.account is None else None
+        greeting = protocol_of(upstream.spec).screening if must_speak and upstream.account is None else None
         try:
             await asyncio.sleep(after)
             failure = await try_connect(self._dialer, upstream, SCREEN_TIME, greeting)

@@ -245,17 +245,18 @@ class Engine:
     def failed(self, job: Job, attempt: Attempt, failure: Failure) -> None:
         now = self.env.clock()
         if attempt.failure is not failure:
-            failure = self._caps.explain(job, attempt, failure, now)
+            failure = self._caps.explain(job, attempt, failure, now) if failure.is_charged else failure
             self.stats.count(job.site, failure)
         job.fail(attempt, failure, now)
         self.limits.release(attempt)
         if attempt.hedge and failure.stage is not Stage.TUNNEL:
             job.site.hedges.add(1)  # It put no load on the target.
-        if job.session and failure.blame is not Blame.NOBODY:
-            self._pinning.failed(job, job.session, attempt, failure, now)
+        if failure.is_charged:
+            if job.session and failure.blame is not Blame.NOBODY:
+                self._pinning.failed(job, job.session, attempt, failure, now)
+            self.attribution.failed(job, attempt, failure)
         if failure.kind is Kind.CLIENT_GONE:
             self.attribution.abandoned(attempt, now)
-        self.attribution.failed(job, attempt, failure)
         if failure.kind in REJECTED and attempt.upstream.score.proven and not attempt.upstream.health.level:
             job.allow_again(attempt.upstream)  # It is taken for a stray one.
         self._judge_and_free(job)
@@ -317,6 +318,11 @@ class Engine:
             for breakers in self._breakers:
                 breakers.advance(now)
         return now
+
+    @property
+    def attempts(self) -> int:
+        """All that have been made at upstreams, with the standbys that no job took."""
+        return self.limits.attempts + self.standby.opened - self.standby.used
 
     def can_serve(self) -> bool:
         """One that is due a probe counts, or a gateway that is sent no requests could never recover."""

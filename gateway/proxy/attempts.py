@@ -18,20 +18,20 @@ class Closable(Protocol):
     def close(self) -> None: ...
 
 
-type Step[Result] = Callable[[Attempt], Awaitable[Result]]
+type Work[Result] = Callable[[Attempt], Awaitable[Result]]
 
 
 class Race[Result: Closable]:
-    """Runs `step` through one upstream after another until it returns. `step` raises `Failed` to go on.
+    """Runs `work` through one upstream after another until it returns. `work` raises `Failed` to go on.
 
     Attempts run in the background, so that a late one can be hedged, and one that is overtaken or abandoned
     can finish and count towards its upstream's health.
     """
 
-    __slots__ = ("_changed", "_engine", "_job", "_over", "_refused", "_running", "_services", "_step", "_won")
+    __slots__ = ("_changed", "_engine", "_job", "_over", "_refused", "_running", "_services", "_work", "_won")
 
-    def __init__(self, services: Services, job: Job, step: Step[Result]) -> None:
-        self._services, self._engine, self._job, self._step = services, services.engine, job, step
+    def __init__(self, services: Services, job: Job, work: Work[Result]) -> None:
+        self._services, self._engine, self._job, self._work = services, services.engine, job, work
         self._running: list[Attempt] = []
         self._won: tuple[Attempt, Result] | None = None
         self._over = False
@@ -65,7 +65,7 @@ class Race[Result: Closable]:
 
     async def _try(self, attempt: Attempt) -> None:
         try:
-            result = await self._step(attempt)
+            result = await self._work(attempt)
         except Failed as failed:
             self._engine.failed(self._job, attempt, failed.failure)
         except Refused as refused:

@@ -1,5 +1,6 @@
 """One request of a client, and the way to answer it, in either version of HTTP."""
 
+import asyncio
 from abc import ABC, abstractmethod
 
 from gateway.policy.model.attempt import Attempt, Caller
@@ -55,8 +56,15 @@ class Client(ABC):
     @abstractmethod
     def is_congested(self) -> bool: ...
 
+    async def drain(self, seconds: float) -> None:
+        try:
+            async with asyncio.timeout(seconds):
+                await self._drained()
+        except TimeoutError:
+            raise ConnectionAbortedError("the client has stopped reading") from None
+
     @abstractmethod
-    async def drain(self, seconds: float) -> None: ...
+    async def _drained(self) -> None: ...
 
     @property
     @abstractmethod

@@ -36,7 +36,7 @@ async def deliver(engine: Engine, batches: Batches, fetch: Fetch, exchange: Exch
         exchange.sent += client.send(body, last)
         await batches.join(Step.FINISH)
     except Failed as failed:
-        engine.failed(job, attempt, fetch.attributed(attempt, failed).failure)
+        engine.failed(job, attempt, exchange.charged_once(fetch.attributed(attempt, failed).failure))
         client.cut()
         return str(failed.failure)
     finally:

@@ -54,7 +54,7 @@ class Fetch:
                 except Failed as failed:
                     # What has come is billed all the same.
                     self._engine.spending.carry(job, exchange.attempt, exchange.size)
-                    self._engine.failed(job, exchange.attempt, failed.failure)
+                    self._engine.failed(job, exchange.attempt, exchange.charged_once(failed.failure))
                     if self.upload:
                         self.upload.cancel()
                         self.upload = None

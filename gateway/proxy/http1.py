@@ -106,12 +106,8 @@ class Http1Client(Client):
     def is_congested(self) -> bool:
         return self.connection.writing_paused
 
-    async def drain(self, seconds: float) -> None:
-        try:
-            async with asyncio.timeout(seconds):
-                await StreamWriter(self.connection, self.connection.loop).drain()
-        except TimeoutError:
-            raise ConnectionAbortedError("the client has stopped reading") from None
+    async def _drained(self) -> None:
+        await StreamWriter(self.connection, self.connection.loop).drain()
 
     @property
     def gone(self) -> bool:

@@ -13,7 +13,7 @@ from gateway.upstream.heads import Head, parse_head
 from gateway.upstream.http2.fields import Field, Malformed, as_fields, checked
 from gateway.upstream.http2.frames import Priority
 from gateway.upstream.http2.stream import Stream
-from gateway.upstream.request import Request
+from gateway.upstream.request import MAX_KEPT, Request
 
 _PSEUDO = frozenset({b":method", b":scheme", b":path", b":authority"})
 _PSEUDO_WITH_HOST = _PSEUDO - {b":authority"}
@@ -64,12 +64,25 @@ class Http2Client(Client):
         request.is_http2, request.priority = True, self._priority
         return target_of(host, decrypted.target.port).host, request
 
+    async def wait_for_small_body(self, seconds: float) -> None:
+        """Its length may turn out to be false, and must not have been passed on by then."""
+        stream = self.stream
+        if stream.left is None or stream.left + len(stream.buffer) > MAX_KEPT or self.header("expect"):
+            return
+        try:
+            async with asyncio.timeout(seconds):
+                await stream.wait_for_end()
+        except TimeoutError:
+            raise Refused(408, "the client stopped sending the request's body") from None
+
     def take_body(self, request: Request) -> None:
         stream = self.stream
         request.body, request.is_whole, request.trailers = stream.take(), stream.eof, stream.trailers
         request.is_chunked = stream.left is None and (not stream.eof or bool(stream.trailers))
 
     async def read_body(self, request: Request) -> bytes:
+        if self.gone:
+            raise ConnectionResetError("the client has gone")
         content = await self.stream.read()
         request.is_whole, request.trailers = self.stream.eof and not self.stream.error, self.stream.trailers
         return content
@@ -103,12 +116,8 @@ class Http2Client(Client):
     def is_congested(self) -> bool:
         return self.stream.congested
 
-    async def drain(self, seconds: float) -> None:
-        try:
-            async with asyncio.timeout(seconds):
-                await self.stream.drain()
-        except TimeoutError:
-            raise ConnectionAbortedError("the client has stopped reading") from None
+    async def _drained(self) -> None:
+        await self.stream.drain()
 
     @property
     def gone(self) -> bool:

@@ -9,6 +9,7 @@ from jh2 import events
 from jh2.errors import ErrorCodes
 from jh2.settings import SettingCodes
 
+from gateway.policy.model.environment import Environment
 from gateway.policy.model.failures import Refused
 from gateway.proxy.client import Client
 from gateway.proxy.front import KEEP_ALIVE, MAX_HEAD
@@ -24,7 +25,7 @@ from gateway.upstream.http2.preface import Preface
 from gateway.upstream.http2.state import MAX_STREAMS
 from gateway.upstream.http2.stream import Stream
 from gateway.upstream.link import Link
-from gateway.upstream.request import MAX_KEPT, profile_of
+from gateway.upstream.request import profile_of
 
 STREAM_WINDOW = 512 * 1024
 MAX_PRIORITIES = 32  # of a preface
@@ -38,13 +39,20 @@ SETTINGS = {
 class Http2Front:
     def __init__(
         self,
+        env: Environment,
         alarms: Alarms,
         tasks: Tasks,
         on_request: Callable[[Client], Awaitable[None]],
         on_end: Callable[[Decrypted], None],
     ) -> None:
-        self.alarms, self.tasks, self.on_request, self.on_end = alarms, tasks, on_request, on_end
+        self.env, self.alarms, self.tasks = env, alarms, tasks
+        self.on_request, self.on_end = on_request, on_end
         self.open: dict[ClientConnection, None] = {}  # the oldest first
+
+    @property
+    def is_serving(self) -> bool:
+        """A response's last bytes may be waiting for the client's window, after its job has ended."""
+        return any(connection.serving for connection in self.open)
 
     def adopt(self, link: Link, decrypted: Decrypted) -> None:
         ClientConnection(self, link, decrypted)
@@ -72,7 +80,6 @@ class ClientConnection(Connection):
         super().__init__(link, front.alarms, SETTINGS.items(), is_client=False)
         self._front, self._decrypted = front, decrypted
         self.serving: dict[Stream, asyncio.Task[Any]] = {}
-        self._held: dict[Stream, Http2Client] = {}  # Each waits for the rest of a small body.
         self._preface: Preface | None = Preface(settings=())  # until the first request
         self._is_going_away = False
         self._handlers |= {
@@ -130,27 +137,20 @@ class ClientConnection(Connection):
             client.send_reply(plain_error(400, f"malformed request: {error}"))
             stream.close()
             return
-        # A length that turns out to be false must not have been passed on.
-        if stream.left and stream.left <= MAX_KEPT and client.header("expect") is None:
-            self._held[stream] = client
-        else:
-            self._start(client)
-
-    def _on_end(self, event: Any) -> None:
-        super()._on_end(event)
-        if self._held and (stream := self.streams.get(event.stream_id)) in self._held:
-            self._start(self._held.pop(stream))
-
-    def _start(self, client: Http2Client) -> None:
-        self.serving[client.stream] = self._front.tasks.spawn(self._serve(client))
+        self.serving[stream] = self._front.tasks.spawn(self._serve(client))
 
     async def _serve(self, client: Http2Client) -> None:
+        budget = self._front.env.rules.budget
         try:
+            if not client.stream.eof:
+                await client.wait_for_small_body(budget.stall)
             await self._front.on_request(client)
+            if client.is_congested:
+                await client.drain(budget.idle)
         except Refused as refused:
             client.send_reply(plain_error(refused.status, str(refused)))
         except ConnectionError:
-            return
+            client.stream.abort()
         finally:
             self.serving.pop(client.stream, None)
             self.heard_at = time.monotonic()
@@ -160,7 +160,6 @@ class ClientConnection(Connection):
         """The client has cancelled its request, or has gone."""
         stream.fail(error)
         stream.close()
-        self._held.pop(stream, None)
         if task := self.serving.pop(stream, None):
             task.cancel()
 

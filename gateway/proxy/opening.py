@@ -7,7 +7,7 @@ from gateway.policy.engine import Engine
 from gateway.policy.model.attempt import EARLIEST_HEDGE, Attempt, Role
 from gateway.policy.model.failures import Failed, Failure, Kind, Refused, Stage
 from gateway.policy.model.job import Job
-from gateway.proxy.attempts import Race, Step, explained
+from gateway.proxy.attempts import Race, Work, explained
 from gateway.proxy.services import Services
 from gateway.upstream.diagnosis import NETWORK_ERRORS, diagnose
 from gateway.upstream.hello import FirstBytes, Hello, HelloReader, NoHello, starts_like_tls
@@ -59,10 +59,10 @@ class Opening:
         self._job.carrier = self.attempt = attempt
         self.link, attempt.stage_began = link, time.monotonic()
 
-    async def _race(self, step: Step[Link], first: Attempt | None) -> None:
+    async def _race(self, work: Work[Link], first: Attempt | None) -> None:
         self._job.carrier = None
         try:
-            self._keep(*await Race(self._services, self._job, step).run(first))
+            self._keep(*await Race(self._services, self._job, work).run(first))
         except Refused as refused:
             raise explained(self._job, refused) from None
 

@@ -76,7 +76,9 @@ class Proxy:
         self._fronts: list[Front | Http2Front] = []
         self._clients: dict[Connection, None] = {}
         inside = self._new_front(self._on_decrypted, Link.abort)
-        self._http2 = Http2Front(dialer.alarms, self.tasks, self._on_decrypted, self._on_decrypted_end)
+        self._http2 = Http2Front(
+            engine.env, dialer.alarms, self.tasks, self._on_decrypted, self._on_decrypted_end
+        )
         self._fronts.append(self._http2)
         self.interceptor = Interceptor(engine, inside, self._http2, context_for, self.tasks, self._handshakes)
         self.tunnels = Tunnels(self._services, self.interceptor, self._finish)
@@ -121,7 +123,7 @@ class Proxy:
         for front in self._fronts:
             front.close(busy_too=False)
         until = time.monotonic() + grace
-        while self.busy and time.monotonic() < until:
+        while (self.busy or self._http2.is_serving) and time.monotonic() < until:
             await asyncio.sleep(0.02)
         stopping = Refused(503, "the gateway is stopping")
         self.tunnels.close(stopping)

@@ -46,7 +46,10 @@ class StandbyTunnels:
         """For an attempt that has no idle connection, and that can do with any exit of its upstream."""
         upstream, name = attempt.upstream, job.server_name
         has_own_exit = attempt.exit and "session" in upstream.placeholders
-        if has_own_exit or not (name and upstream.changes_exit and self._policy.suits(job)):
+        # One may turn out to have been closed, which would fail a request that cannot be sent again.
+        if has_own_exit or not (
+            job.repeatable and name and upstream.changes_exit and self._policy.suits(job)
+        ):
             return None
         route = _route(job), name, upstream, profile
         found = self._idle.take_oldest(route)

@@ -13,6 +13,7 @@ from gateway.proxy.interception import Interceptor
 from gateway.proxy.opening import Opening
 from gateway.proxy.relay import Relay
 from gateway.proxy.services import Services
+from gateway.upstream.batches import Step
 from gateway.upstream.hello import HelloReader
 from gateway.upstream.link import Link
 
@@ -49,16 +50,18 @@ class Tunnels:
                 client.close()
                 return
         opening = Opening(self._services, job, client, reader)
-        self._clients[job] = client
+        self._clients[job], batches = client, self._services.dialer.batches
         try:
             if job.options.lease:
                 await self._services.queue.find_lease(job.options.lease)
             self._services.engine.admit(job, client)
+            await batches.join(Step.PICK)
             await opening.open()
             job.status = 200
             if self._unanswered.pop(job, None):
                 client.write_soon(replies.accepted(job))
             first = await opening.first_bytes()
+            await batches.join(Step.FIRST_BYTES)
             # The hello may have come late, or may name a site where the CONNECT gave only an address.
             if self._interceptor.take(job, client, reader.read(client.buffer)):
                 opening.abandon()

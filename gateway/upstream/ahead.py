@@ -81,7 +81,8 @@ class Ahead:
         except Refused:
             engine.dropped(job, attempt)
         else:
-            if time.monotonic() < known.opening[attempt] and engine.standby.may_hold(attempt.upstream):
+            is_in_time = time.monotonic() < known.opening[attempt]
+            if is_in_time and not link.eof and engine.standby.may_hold(attempt.upstream):
                 self._idle.put(route, attempt.upstream, link, is_ahead=True)
             else:
                 link.close()

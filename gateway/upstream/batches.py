@@ -12,6 +12,8 @@ class Step(IntEnum):
     PICK = auto()
     SEND = auto()
     CONNECT = auto()
+    OPENED = auto()
+    FIRST_BYTES = auto()
     ANSWERED = auto()
     DELIVER = auto()
     JUDGE = auto()

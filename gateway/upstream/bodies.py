@@ -3,7 +3,7 @@
 import re
 import sys
 
-from gateway.upstream.heads import MAX_HEAD, BadReply, Head
+from gateway.upstream.heads import MAX_HEAD, BadReply, Head, has_body
 from gateway.upstream.http2.fields import as_lines
 from gateway.upstream.http2.stream import Stream
 
@@ -106,7 +106,7 @@ class Framed(Body):
 
     def __init__(self, stream: Stream, head: Head, method: str) -> None:
         self._stream = stream
-        if _is_empty(head, method):
+        if not has_body(method, head.status):
             self.length = 0
         elif stream.left is not None:
             self.length = stream.left + len(stream.buffer)
@@ -124,7 +124,7 @@ class Framed(Body):
 
 def body_of(head: Head, method: str) -> Body:
     """RFC 9112, section 6.3."""
-    if _is_empty(head, method):
+    if not has_body(method, head.status):
         return Sized(0)
     noted = head.noted
     if "transfer-encoding" in noted:
@@ -143,7 +143,3 @@ def body_of(head: Head, method: str) -> Body:
         return Sized(int(length))
     head.keep_alive = False
     return Body()
-
-
-def _is_empty(head: Head, method: str) -> bool:
-    return method == "HEAD" or head.status in (101, 204, 304)

@@ -16,6 +16,7 @@ from gateway.policy.model.failures import Failure, Kind, Stage
 from gateway.policy.model.job import Job
 from gateway.signs import retry_after
 from gateway.upstream.heads import BadReply, Head
+from gateway.upstream.http2.stream import Reset
 from gateway.upstream.vendors import upstream_error
 
 NETWORK_ERRORS = (OSError, EOFError, BadReply)  # Timeouts and TLS errors are kinds of OSError.
@@ -50,7 +51,7 @@ def diagnose(job: Job, attempt: Attempt, error: Exception) -> Failure:
         kind = Kind.TARGET_TLS if isinstance(error, ssl.SSLError) else Kind.TUNNEL_SILENT
     else:  # The upstream closed the connection, which some also do when the target closes it.
         kind, unclear = Kind.BAD_REPLY, True
-    return Failure(kind, stage, detail, unclear=unclear)
+    return Failure(kind, stage, detail, unclear=unclear, is_charged=not isinstance(error, Reset))
 
 
 def refusal(attempt: Attempt, head: Head, *, to_connect: bool) -> Failure | None:

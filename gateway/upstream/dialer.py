@@ -67,12 +67,12 @@ class Dialer:
             return verifier
         return self._contexts.imitating(fingerprint, verifier, partial(_trusting, *roots))
 
-    def take_warm(self, job: Job, attempt: Attempt, *, must_be_open: bool = False) -> Link | None:
+    def take_warm(self, job: Job, attempt: Attempt) -> Link | None:
         """A connection to the upstream that was opened ahead, which may turn out to have been closed."""
         upstream, policy = attempt.upstream, self.engine.standby
         if not policy.is_worth_warming(job, upstream) or job.port == self.admin_port:
             return None
-        link = self.idle.take_safest(upstream) if must_be_open else self.idle.take(upstream)
+        link = self.idle.take(upstream)
         self.ahead.note_demand(upstream, MIN_WARM_RATE)
         begin = partial(policy.begin_warming, upstream=upstream)
         self.ahead.refill(upstream, job, upstream.score.latency or 0, begin, self._warm)
@@ -139,6 +139,7 @@ class Dialer:
         attempt.enter(Stage.HANDSHAKE, time.monotonic())
         try:
             await step(job, attempt, link)
+            await self.batches.join(Step.OPENED)
         except BaseException as error:
             link.abort()
             if isinstance(error, NETWORK_ERRORS):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from gateway.policy.model.attempt import Attempt
-from gateway.policy.model.failures import Failed, Failure, Kind, Stage
+from gateway.policy.model.failures import Blame, Failed, Failure, Kind, Stage
 from gateway.policy.model.job import Job
 from gateway.upstream.bodies import Body, Framed, body_of
 from gateway.upstream.diagnosis import NETWORK_ERRORS, diagnose, refusal
@@ -122,8 +122,8 @@ class Exchange:
         else:
             is_worth_it = request.server_name or upstream.load.active + upstream.load.idle >= BUSY
             link = dialer.idle.take_safest(self._route) if is_worth_it else None
-        if not link and not self._tunnelled:
-            link = dialer.take_warm(job, self.attempt, must_be_open=not job.repeatable)
+        if not link and job.repeatable and not self._tunnelled:
+            link = dialer.take_warm(job, self.attempt)
         return self.use(link) if link else None
 
     def use(self, link: Link) -> None:
@@ -224,6 +224,8 @@ class Exchange:
             if head.status == 101 and not self.request.upgrade:
                 raise BadReply("101 to a request that asked for no upgrade")
             self.body = Framed(link, head, method) if isinstance(link, Stream) else body_of(head, method)
+            if self.request.is_http2 and head.noted.get("transfer-encoding", "chunked").lower() != "chunked":
+                raise BadReply("its Transfer-Encoding cannot be passed on in HTTP/2")
             if self.request.server_name:
                 return None
             if self._tunnelled:
@@ -273,12 +275,27 @@ class Exchange:
 
     def _unprocessed(self, error: Unprocessed) -> Failure:
         assert isinstance(self.link, Stream)
-        self.link.connection.retire()
-        self.link.abort()
-        self.attempt.sent = not self.request.is_kept
-        if sum(1 for a in self.job.attempts if a.failure and not a.sent and a.sent_at) < MAX_UNPROCESSED:
+        request, link = self.request, self.link
+        request.refusals += 1
+        self.attempt.sent = not request.is_kept
+        if request.refusals > 1:  # The first may only have been over a limit that we did not know yet.
+            link.connection.retire()
+        link.abort()
+        if request.refusals <= MAX_UNPROCESSED:
             return Failure(Kind.STALE_CONNECTION, Stage.RESPONSE, str(error))
-        return Failure(Kind.BAD_REPLY, Stage.RESPONSE, str(error), unclear=True)
+        return Failure(Kind.BAD_REPLY, Stage.RESPONSE, str(error), unclear=True, is_charged=False)
+
+    def charged_once(self, failure: Failure) -> Failure:
+        """When a shared connection fails, so do all its streams. That is one fault of the upstream."""
+        link = self.link if self.is_open else None
+        if not (
+            isinstance(link, Stream) and failure.is_charged and failure.blame in (Blame.UNCLEAR, Blame.BODY)
+        ):
+            return failure
+        is_first, link.connection.failed_at = link.sent_at > link.connection.failed_at, time.monotonic()
+        if failure.timed_out and link.connection.heard_at < link.sent_at:
+            link.connection.retire()  # The next attempt must not wait for its ping.
+        return replace(failure, is_charged=is_first)
 
     def _can_resend(self) -> bool:
         return self._may_resend and self._has_time()

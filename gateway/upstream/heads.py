@@ -53,6 +53,11 @@ def basic(credentials: Credentials) -> str:
     return b64encode(":".join(credentials).encode()).decode()
 
 
+def has_body(method: str, status: int) -> bool:
+    """RFC 9110, section 6.4.1."""
+    return method != "HEAD" and status >= 200 and status not in (204, 304)
+
+
 def split_head(data: bytes, searched: int = 0) -> tuple[bytes, bytes] | None:
     """The head and what follows it, or None if more is needed. Junk is refused at its first bytes."""
     if not data.startswith(b"HTTP/1.") and not b"HTTP/1.".startswith(data):

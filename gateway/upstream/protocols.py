@@ -14,7 +14,7 @@ type Handshake = Callable[[Job, Attempt, Link], Awaitable[None]]
 
 class Protocol(NamedTuple):
     handshake: Handshake  # It asks for a tunnel.
-    greeting: bytes | None = None  # Any working proxy answers this by itself, with no target and no login.
+    screening: bytes | None = None  # Any working proxy answers this by itself, with no target and no login.
     greet: Handshake | None = None  # the start of the handshake that needs no target and no login
     forwards: bool = False  # It takes plain HTTP requests without a tunnel.
     resolves_here: bool = False  # The gateway must look up the target's name.

@@ -41,6 +41,7 @@ class Request:
     is_chunked: bool = False
     is_kept: bool = True  # `body` holds all that has been sent.
     trailers: Sequence[Field] = ()
+    refusals: int = 0  # by targets that proved that they did nothing with it
 
     def add(self, content: bytes) -> None:
         self.is_kept = self.is_kept and len(self.body) + len(content) <= MAX_KEPT

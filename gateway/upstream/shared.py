@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Hashable
+from dataclasses import replace
 from functools import partial
 
 from gateway.policy.model.failures import Failed, Failure
@@ -42,7 +43,7 @@ class SharedLinks:
         """A page's many requests must not each open a connection while the first is still opening."""
         while opening := self._opening.get(route):
             if failure := await asyncio.shield(opening):
-                raise Failed(failure)
+                raise Failed(replace(failure, is_charged=False))
             if stream := self.join(route):
                 return stream
         return None

@@ -50,7 +50,8 @@ def chose_http2(link: Link) -> bool:
 
 async def _start(link: Link, context: ssl.SSLContext, server_name: str | None) -> None:
     loop = asyncio.get_running_loop()
-    loop.set_exception_handler(_report)
+    if not loop.get_exception_handler():
+        loop.set_exception_handler(_report)
     link.transport = await aiofastnet.start_tls(
         loop,
         link.transport,
@@ -77,6 +78,6 @@ async def _start_on_loop(link: Link, context: ssl.SSLContext, server_name: str) 
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """aiofastnet reports a close during the handshake as a bug, besides raising it from `start_tls`."""
+    """At a close in mid-handshake, aiofastnet 1.2 raises this class, and also reports the class as a bug."""
     if context.get("exception") is not ConnectionResetError:
         loop.default_exception_handler(context)

@@ -154,3 +154,9 @@ def test_a_slow_site_is_up_from_its_answer_on():
     for request in requests[-3:]:
         request.fail(Kind.TUNNEL_REFUSED, status=503)
     assert vendor.cap == 10
+
+
+def test_a_failure_that_is_charged_to_another_attempt_teaches_no_cap_and_cools_nobody():
+    _, requests, vendor = busy(12)
+    refused = requests[-1].fail(Kind.PROXY_THROTTLED, is_charged=False)
+    assert (vendor.cap, refused.upstream.health.state, vendor.active) == (inf, State.ELIGIBLE, 11)

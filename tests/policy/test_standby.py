@@ -86,10 +86,10 @@ def test_one_that_is_taken_is_the_jobs_own_attempt_and_counts_once():
     bench = Bench(specs(1))
     [upstream] = bench.prove()
     standby, job = bench.engine.standby, bench.job()
-    before, _, _ = standby.attempts, pick(bench), pick(bench)
+    before, _, _ = bench.engine.attempts, pick(bench), pick(bench)
     attempt = standby.adopt(job, upstream)
     assert (job.attempts, attempt.role, attempt.stage) == ([attempt], Role.STANDBY, Stage.TUNNEL)
-    assert (standby.used, standby.attempts - before) == (1, 2)
+    assert (standby.used, bench.engine.attempts - before) == (1, 2)
 
 
 @pytest.mark.parametrize(("size", "usual", "allowed"), [(1, 0.2, 0.3), (2, 0.2, 0.6), (2, 0.01, 0.1)])

@@ -7,6 +7,7 @@ import pytest
 
 from gateway.demo.fleet import FakeUpstream, Mode
 from tests.kit import server_tls, until
+from tests.proxy.decrypted import Scraper, intercepting
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 _hosts = count()
@@ -155,3 +156,15 @@ async def test_posts_do_not_fail_on_an_upstream_that_closes_after_each_without_s
         return {(await gateway.request("POST", "http://site.test/")).status for _ in range(20)}
 
     assert await asyncio.gather(*(client() for _ in range(12))) == [{200}] * 12
+
+
+@pytest.mark.parametrize("tls", [False, True])
+async def test_a_post_takes_nothing_that_was_opened_ahead_unless_it_can_be_replaced(world, tls):
+    site, upstream = await world.site(), await world.upstream(round_trip=0.01)
+    gateway = await intercepting(world, [upstream])
+    scraper, used = Scraper(world, gateway), gateway.engine.standby
+    await scraper.exits(site.url(tls=tls), 12)
+    await asyncio.sleep(0.1)
+    before = used.used if tls else used.warm_used
+    assert (await scraper.request("POST", site.url(tls=tls))).status == 200
+    assert 0 < before == (used.used if tls else used.warm_used)

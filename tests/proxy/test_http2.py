@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+from itertools import count
 
 import grpc
 import pytest
@@ -13,7 +14,7 @@ from h2.settings import SettingCodes
 from hpack import NeverIndexedHeaderTuple
 from hyperframe.frame import GoAwayFrame
 
-from gateway.demo.fleet import Mode
+from gateway.demo.fleet import FakeUpstream, Mode
 from tests.kit import authority, server_tls, until
 from tests.proxy.decrypted import intercepting
 from tests.proxy.http2 import http2_client, http2_site, offering_http2, settled
@@ -127,9 +128,10 @@ async def test_each_stream_gets_its_own_pick(world):
 
 
 async def test_each_stream_gets_a_new_exit_from_an_endpoint(world):
-    site, _, client = await both_sides(world, user=None)
-    await asyncio.gather(*(client.get() for _ in range(3)))
-    assert max(len(connection.messages) for connection in site.connections) == 1
+    site, numbers = await http2_site(world), count(1)
+    endpoint = await world.upstream(new_exit=lambda: FakeUpstream(exit=f"127.3.0.{next(numbers)}"))
+    client = await http2_client(world, await intercepting(world, [endpoint]), site.port)
+    assert len({reply.body for reply in await asyncio.gather(*(client.get() for _ in range(3)))}) == 3
 
 
 async def test_a_burst_on_one_session_opens_one_connection(world):
@@ -446,8 +448,7 @@ async def test_a_cancel_ends_the_attempt_and_costs_nobody(world, has_begun):
     await until(lambda: site.requests[1].reset == ErrorCodes.CANCEL)
     assert await nobody_is_charged(gateway)
     site.handler = site.answer
-    assert (await client.get()).status == 200
-    assert len(site.connections) == (1 if has_begun else 2), "a connection that may be dead is not used again"
+    assert ((await client.get()).status, len(site.connections)) == (200, 1)
 
 
 async def test_a_client_that_closes_cancels_its_streams(world):
@@ -512,3 +513,138 @@ async def test_at_a_stop_open_streams_finish_and_the_client_is_told_to_go_away(w
     await until(lambda: site.requests)
     _, received = await asyncio.gather(gateway.stop(), reader.read())
     assert received.index(GoAwayFrame(last_stream_id=1).serialize()) < received.index(b"last page")
+
+
+async def test_at_a_stop_the_last_bytes_wait_for_the_clients_window(world):
+    site, gateway, client = await both_sides(world, drain="5s")
+    site.handler = lambda peer, id, request: peer.respond(id, bytes(200_000))
+    reply = client.messages[client.start()]
+    reply.is_read = False
+    await until(lambda: reply.size == 65535)
+    stopping = asyncio.create_task(gateway.stop())
+    received = bytearray()
+    client.h2.receive_data = lambda data: received.extend(data) or []  # h2 takes nothing after a GOAWAY.
+    await asyncio.sleep(0.3)
+    client.h2.increment_flow_control_window(MB, 1)
+    client.h2.increment_flow_control_window(MB)
+    client.flush()
+    await stopping
+    await until(lambda: client.is_closed)
+    assert len(received) > 200_000 - 65535
+
+
+async def test_a_stream_that_is_waiting_goes_on_when_a_slow_reader_narrows_the_windows(world):
+    chrome = {SettingCodes.INITIAL_WINDOW_SIZE: 6 * MB}
+    site, gateway, client = await both_sides(world, settings=chrome)
+    slow, progress = await http2_client(world, gateway, site.port, "session-a", chrome), [0]
+    go_on = asyncio.Event()
+
+    async def handler(peer, id, request):
+        peer.head(id, [(":status", "200")])
+        if request[":path"] == "/large":
+            return await peer.send(id, bytes(30 * MB), progress=progress)
+        for _ in range(16):
+            await peer.send(id, bytes(MB // 8), end=False)
+            await asyncio.sleep(0.01)
+        await go_on.wait()
+        return await peer.send(id, b"end")
+
+    site.handler = handler
+    for each in (client, slow):
+        each.h2.increment_flow_control_window(15 * MB)
+    waiting = client.start()
+    await until(lambda: client.messages[waiting].size == 2 * MB)
+    slow.writer.transport.pause_reading()
+    slow.start("/large")
+    await settled(progress)
+    go_on.set()
+    assert (await client.whole(waiting)).ended
+
+
+async def test_a_client_that_allows_huge_frames_is_sent_small_ones(world):
+    """One write of many megabytes would look like a flood that the client had not read."""
+    settings = {SettingCodes.INITIAL_WINDOW_SIZE: 2**30, SettingCodes.MAX_FRAME_SIZE: 2**24 - 1}
+    site, _, client = await both_sides(world, settings=settings)
+    site.handler = lambda peer, id, request: peer.respond(id, bytes(200_000))
+    client.h2.increment_flow_control_window(2**30)
+    client.h2.max_inbound_frame_size = 2**16  # It hangs up on a larger one.
+    assert (await client.get()).size == 200_000
+
+
+async def test_one_failed_opening_is_charged_once_however_many_wait_for_it(world):
+    site, upstream = await http2_site(world), await world.upstream(round_trip=0.05, login=("al", "secret1"))
+    gateway = await intercepting(world, [upstream], standby=False)
+    await (await http2_client(world, gateway, site.port)).get()
+    upstream.next_replies.append(b"HTTP/1.1 503 No\r\n\r\n")
+    client = await http2_client(world, gateway, site.port, "session-a")
+    assert {reply.status for reply in await asyncio.gather(*(client.get() for _ in range(30)))} == {200}
+    assert not any(upstream.vendor.is_wary for upstream in gateway.pool.upstreams.values())
+
+
+async def test_one_cut_connection_is_one_fault(world):
+    site, gateway, client = await both_sides(world, upstreams=2, user=None, strategy="round_robin")
+    for _ in range(6):
+        await client.get()
+
+    async def handler(peer, id, request):
+        if peer is not site.connections[0]:
+            return await peer.respond(id)
+        peer.head(id, [(":status", "200"), ("content-length", "10")])
+        return await peer.send(id, b"half", end=False)
+
+    site.handler = handler
+    ids = [client.start(f"/{n}") for n in range(20)]
+    await until(lambda: len(site.requests) == 26)
+    await asyncio.sleep(0.05)
+    site.connections[0].writer.close()
+    assert {(await client.whole(id)).body for id in ids} == {b"page"}
+    await gateway.quiet()
+    assert sorted(upstream["failures"] for upstream in await gateway.upstreams()) == [0, 1]
+
+
+async def test_a_sites_reset_of_a_get_is_retried_and_costs_nobody(world):
+    site, gateway, client = await both_sides(world, upstreams=2, user=None)
+
+    async def handler(peer, id, request):
+        site.handler = site.answer
+        peer.reset(id, ErrorCodes.INTERNAL_ERROR)
+
+    site.handler = handler
+    assert (await client.get()).status == 200
+    assert await nobody_is_charged(gateway)
+
+
+@pytest.mark.parametrize("is_dead", [False, True])
+async def test_after_a_cancel_a_ping_shows_whether_the_connection_is_dead(world, monkeypatch, is_dead):
+    monkeypatch.setattr("gateway.upstream.http2.target.PING_TIME", 0.2)
+    site, _, client = await both_sides(world)
+    await client.get()
+    await asyncio.sleep(0.05)
+    site.handler = lambda *_: asyncio.sleep(0)
+    if is_dead:
+        site.connections[0].writer.transport.pause_reading()
+    id = client.start()
+    await asyncio.sleep(0.4)
+    client.reset(id, ErrorCodes.CANCEL)
+    await asyncio.sleep(0.4)
+    site.handler = site.answer
+    assert ((await asyncio.wait_for(client.get(), 2)).status, len(site.connections)) == (
+        200,
+        2 if is_dead else 1,
+    )
+
+
+async def test_a_small_body_that_never_comes_gets_a_408(world):
+    site, _, client = await both_sides(world, budget={"stall": 0.3})
+    reply = await client.get(method="POST", fields=[("content-length", "10")], end=False)
+    assert (reply.status, site.requests) == (408, [])
+
+
+async def test_a_transfer_coding_that_http2_lacks_is_an_error(world):
+    async def target(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip, chunked\r\n\r\n1\r\nz\r\n0\r\n\r\n")
+
+    gateway = await intercepting(world, await world.upstreams(2))
+    client = await http2_client(world, gateway, await world.script(target, tls=server_tls()))
+    assert (await client.get()).status == 502

@@ -24,6 +24,7 @@ from packaging.requirements import Requirement
 from gateway.upstream import contexts, imitation
 from gateway.upstream.fingerprints import Fingerprint
 from gateway.upstream.hello import Extension, Hello, read_hello, sized
+from gateway.upstream.verification import SplitContext
 from tests.kit import OK, authority, client_hello, server_tls, until
 from tests.proxy.decrypted import Scraper, ask, intercepting, secured
 from tests.real.recorder import PRE_SHARED_KEY, Recorder
@@ -327,7 +328,8 @@ def test_any_hello_gets_a_context_that_verifies(ciphers, changes):
     client, empty = Fingerprint.of(hello), partial(ssl.SSLContext, ssl.PROTOCOL_TLS_CLIENT)
     imitation.why_not_reproduced(hello)
     context = contexts.Contexts().imitating(client, empty(), empty)
-    assert (context.verify_mode, context.check_hostname, context.security_level) == (
+    verifier = context._verifier if isinstance(context, SplitContext) else context
+    assert (verifier.verify_mode, verifier.check_hostname, verifier.security_level) == (
         ssl.CERT_REQUIRED,
         True,
         2,

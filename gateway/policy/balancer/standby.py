@@ -26,11 +26,6 @@ class Standby:
     warm_used: int = 0
     priced: int = 0  # of both kinds
 
-    @property
-    def attempts(self) -> int:
-        """All that have been made at upstreams, with the standbys that no job took."""
-        return self.search.limits.attempts + self.opened - self.used
-
     def suits(self, job: Job) -> bool:
         is_bound = job.session or job.lease or job.site.rule.has_limits
         return self.search.env.rules.standby and not (is_bound or self.search.network.outage)

@@ -100,6 +100,7 @@ class Failure:
     retry_after: float | None = None
     timed_out: bool = False
     unclear: bool = False  # The target may have caused it, whatever its kind.
+    is_charged: bool = True  # Not if the site has caused it, or if another attempt is charged for the same.
     tunnel_opens: bool = False  # It came on plain HTTP, and a tunnel to the same target then opened.
 
     def __str__(self) -> str:

@@ -36,6 +36,7 @@ class Connection(Link):
         self.transport, self.raw, self.alarms = link.transport, link.raw, alarms
         self.streams: dict[int, Stream] = {}
         self.heard_at = time.monotonic()
+        self.failed_at = 0.0  # when a stream last did
         self._state = State(dict(settings), is_client=is_client)
         self.stream_window: int = self._state.local_settings.initial_window_size
         self._full_window: int = self._state.inbound_flow_control_window
@@ -116,16 +117,18 @@ class Connection(Link):
                 stream.content_received(event.data)
             except Malformed as error:
                 self._refuse(stream, error)
-            if self.stream_window > self.BACKLOG < len(stream.buffer):
+            if len(stream.buffer) > self.BACKLOG and self.stream_window > self.BACKLOG:
                 self._narrow_windows()
 
     def _narrow_windows(self) -> None:
         """A client's window that we have repeated may be a gigabyte, all of which we would have to hold."""
-        for stream in self.streams.values():
-            stream.window += self.BACKLOG - self.stream_window
-        self.stream_window = self.BACKLOG
         self.flush()
         self.write(settings_frame([(SettingCodes.INITIAL_WINDOW_SIZE, self.BACKLOG)]))
+        for stream in self.streams.values():
+            stream.window += self.BACKLOG - self.stream_window
+            if len(stream.buffer) <= self.BACKLOG // 2:  # Its reader may be waiting already.
+                stream.open_window()
+        self.stream_window = self.BACKLOG
 
     def _on_trailers(self, event: Any) -> None:
         if stream := self.streams.get(event.stream_id):
@@ -188,7 +191,7 @@ class Connection(Link):
         self._blocked.pop(stream, None)
         while at < len(content) and not self.congested:
             try:
-                size = self._state.send_content(stream.id, content, at, is_last)
+                size = self._state.send_content(stream.id, content, at, WRITE_SIZE, is_last)
             except StreamClosedError:
                 break
             if not size:

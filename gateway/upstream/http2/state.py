@@ -108,11 +108,11 @@ class State(H2Connection):  # type: ignore[misc]
         block = self.encoder.encode([(f[0], f[1], type(f) is NeverIndexedHeaderTuple) for f in fields])
         self._data_to_send += head_frames(stream_id, block, is_last, priority, self.max_outbound_frame_size)
 
-    def send_content(self, stream_id: int, content: bytes, start: int, is_last: bool) -> int:
+    def send_content(self, stream_id: int, content: bytes, start: int, most: int, is_last: bool) -> int:
         """One frame, with as much from `start` on as the peer's windows allow. Returns how much that is."""
         stream = self._get_stream_by_id(stream_id)
         windows = self.outbound_flow_control_window, stream.outbound_flow_control_window
-        size = min(len(content) - start, self.max_outbound_frame_size, *windows)
+        size = min(len(content) - start, most, self.max_outbound_frame_size, *windows)
         if size <= 0:
             return 0
         step, flags = stream.state_machine.process_input, 0

@@ -31,14 +31,16 @@ class Stream(Link):
         "connection",
         "heads",
         "id",
-        "is_head",
+        "method",
         "left",
         "sent_at",
         "trailers",
         "window",
     )
 
-    sent_at: float  # of a request to a target
+    # These are of a request to a target.
+    method: str
+    sent_at: float
 
     def __init__(self, connection: Connection, id: int = 0) -> None:
         super().__init__(connection.alarms)
@@ -49,7 +51,7 @@ class Stream(Link):
         self.window = connection.stream_window  # how much more the peer may send
         self._unsent = b""
         self._last: Sequence[Field] | None = None  # our trailers, if any, once there is nothing more to add
-        self.is_head = self._has_ended = self._is_closing = self._is_reset = False
+        self._has_ended = self._is_closing = self._is_reset = False
 
     # What the peer sends
 
@@ -90,13 +92,20 @@ class Stream(Link):
             raise self.error or EOFError("closed without a reply")
         return self.heads.pop(0)
 
+    async def wait_for_end(self) -> None:
+        while not self.eof:
+            await self._arrival()
+
     async def read(self) -> bytes:
-        """The peer's window opens only as its content is read."""
+        self.open_window()
+        return await super().read()
+
+    def open_window(self) -> None:
+        """Call this only for a reader that wants more, so that a slow one holds the peer back."""
         full = self.connection.BACKLOG
         if not self.eof and self.window <= full // 2:
             self.connection.open_window(full - self.window, self.id)
             self.window = full
-        return await super().read()
 
     # What we send
 

@@ -9,6 +9,7 @@ from jh2.errors import ErrorCodes
 from jh2.exceptions import ProtocolError
 
 from gateway.upstream.alarms import Alarms
+from gateway.upstream.heads import has_body
 from gateway.upstream.http2.connection import Connection
 from gateway.upstream.http2.fields import Field, Malformed, checked
 from gateway.upstream.http2.frames import Priority, settings_frame
@@ -20,6 +21,7 @@ from gateway.upstream.link import Link
 LAST_STREAM = 2**30
 MAX_HEADS = 16  # for one stream, with the interim ones
 SILENCE = 0.25  # If a request is given up after this long with nothing heard, the connection may be dead.
+PING_TIME = 3.0  # It is then pinged, and has this long to answer.
 _STATUS = frozenset({b":status"})
 
 
@@ -29,6 +31,7 @@ class TargetConnection(Connection):
     def __init__(self, link: Link, alarms: Alarms, preface: Preface) -> None:
         super().__init__(link, alarms, preface.settings, is_client=True)
         self.on_unused: Callable[[TargetConnection], None] | None = None
+        self._pinged_at = 0.0
         self._first_id = self._next_id = preface.first_stream
         self._users: set[Stream] = set()  # A stream gets its id only when its head is sent.
         self._most_users = 100  # RFC 9113 asks a server to allow this many, and it may not have said yet.
@@ -63,7 +66,7 @@ class TargetConnection(Connection):
             stream.fail(Unprocessed("the connection took no new stream"))
             return
         stream.id, stream.window = self._next_id, self.stream_window
-        stream.is_head, stream.sent_at = (b":method", b"HEAD") in fields[:4], time.monotonic()
+        stream.method, stream.sent_at = dict(fields[:4])[b":method"].decode(), time.monotonic()
         self.streams[stream.id] = stream
         self._state.open_stream(stream.id)
         self._next_id += 2
@@ -75,11 +78,22 @@ class TargetConnection(Connection):
     def forget(self, stream: Stream) -> None:
         super().forget(stream)
         if stream.id and self.heard_at < stream.sent_at < time.monotonic() - SILENCE:
-            self.retire()
+            self._ping()
         self._users.discard(stream)
         if not self._users and (on_unused := self.on_unused):
             self.on_unused = None
             on_unused(self)
+
+    def _ping(self) -> None:
+        if not (self.error or self._pinged_at > self.heard_at):
+            self._pinged_at = time.monotonic()
+            self._state.ping(bytes(8))
+            self._flush_soon()
+            self._loop.call_later(PING_TIME, self._check_ping)
+
+    def _check_ping(self) -> None:
+        if self._pinged_at > self.heard_at and time.monotonic() > self._pinged_at + PING_TIME / 2:
+            self.abort()
 
     def _on_head(self, event: Any) -> None:
         if not (stream := self.streams.get(event.stream_id)) or stream.error:
@@ -91,8 +105,8 @@ class TargetConnection(Connection):
         except Malformed as error:
             self._refuse(stream, error)
             return
-        has_content = not stream.is_head and by_name[b":status"] != b"304"
-        if has_content and b"content-length" in by_name and isinstance(event, events.ResponseReceived):
+        status = by_name[b":status"]
+        if b"content-length" in by_name and status.isdigit() and has_body(stream.method, int(status[:4])):
             stream.left = int(by_name[b"content-length"])
         stream.head_received(event.headers)
 
