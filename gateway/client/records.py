@@ -53,6 +53,8 @@ class Verdict(Record, frozen=True):
 class SiteRule(Record, frozen=True):
     block_statuses: frozenset[int]
     min_interval: float
+    retry_blocked: bool = False
+    intercept: bool | Literal["force"] = False
 
 
 class Rules(Record, frozen=True):

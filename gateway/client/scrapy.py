@@ -46,7 +46,7 @@ class RotagateMiddleware:
         self._block_statuses = {int(status) for status in settings.getlist("ROTAGATE_BLOCK_STATUSES")}
         self._retries = settings.getint("ROTAGATE_RETRIES", RETRIES)
         self._pool, self._pool_size = SessionPool(), settings.getint("ROTAGATE_SESSIONS")
-        self._in_use: WeakKeyDictionary[Request, PacedSession] = WeakKeyDictionary()
+        self._in_use: WeakKeyDictionary[Request, PacedSession | None] = WeakKeyDictionary()
         self._browser = BrowserContexts(self._gateway, settings)
         self._page_loads: WeakKeyDictionary[Request, PageLoad] = WeakKeyDictionary()
         self._reading_rules = False
@@ -86,12 +86,13 @@ class RotagateMiddleware:
 
     async def process_response(self, request: Request, response: Response) -> Request | Response:
         from_gateway = b"rotagate; error=" in (response.headers.get("Proxy-Status") or b"")
-        if session := self._detach(request):
+        if request in self._in_use:
+            session = self._detach(request)
             try:
                 if not from_gateway:
                     return await self._handle_response(request, response, session)
             finally:
-                self._pool.release(session)
+                self._release(session)
         elif not (load := self._end_page_load(request)):
             return response
         elif not from_gateway:
@@ -103,9 +104,9 @@ class RotagateMiddleware:
             # A move closes the context's connections under the pages that were still loading.
             cut_short = load.outdated and request.method in ("GET", "HEAD")
             return self._retry(request) if cut_short else None
-        if not (session := self._detach(request)):
+        if request not in self._in_use:
             return None
-        self._pool.release(session)
+        self._release(self._detach(request))
         # Scrapy keeps a refused CONNECT's status only in the message.
         if isinstance(exception, TunnelError) and "'status': 503" in str(exception):
             return await self._retry_later(request)
@@ -121,12 +122,12 @@ class RotagateMiddleware:
                 self._reading_rules = False
 
     async def _attach(self, request: Request) -> None:
-        gateway, url = self._gateway, request.url
-        session, wait = self._pool.acquire(
-            gateway.site(url), time.monotonic(), gateway.rule(url).min_interval
-        )
+        gateway, url, session, wait = self._gateway, request.url, None, 0.0
+        if not gateway.rotates_requests(url):
+            site, min_interval = gateway.site(url), gateway.rule(url).min_interval
+            session, wait = self._pool.acquire(site, time.monotonic(), min_interval)
         self._in_use[request] = session
-        login = f"{gateway.username(session.name)}:{gateway.password}"
+        login = f"{gateway.username(session.name if session else None)}:{gateway.password}"
         request.meta["proxy"] = gateway.url
         request.headers["Proxy-Authorization"] = b"Basic " + b64encode(login.encode())
         if wait:
@@ -134,10 +135,13 @@ class RotagateMiddleware:
 
     def _detach(self, request: Request) -> PacedSession | None:
         """Retries and redirects are copies of the request. Each must come back here for its own session."""
-        if session := self._in_use.pop(request, None):
-            request.meta.pop("proxy", None)
-            request.headers.pop("Proxy-Authorization", None)
-        return session
+        request.meta.pop("proxy", None)
+        request.headers.pop("Proxy-Authorization", None)
+        return self._in_use.pop(request)
+
+    def _release(self, session: PacedSession | None) -> None:
+        if session:
+            self._pool.release(session)
 
     def _end_page_load(self, request: Request) -> PageLoad | None:
         """None unless a browser loaded the page through one of our sessions."""
@@ -158,13 +162,18 @@ class RotagateMiddleware:
         return bool(await ensure_awaitable(hook(request, readable)))
 
     async def _handle_response(
-        self, request: Request, response: Response, session: PacedSession
+        self, request: Request, response: Response, session: PacedSession | None
     ) -> Request | Response:
         site = self._gateway.site(request.url)
         if not (self._blocked_by_rule(response) or await self._blocked_by_spider(request, response)):
-            session.served(site)
+            if session:
+                session.served(site)
             return response
-        if "cached" not in response.flags:
+        if "cached" in response.flags:
+            return self._retry(request) or response
+        if session is None:
+            await self._move(None, response)
+        else:
             if response.status == 429 and not self._gateway.has_judged(response.url, 429, _headers(response)):
                 session.slow_down(site)
             await self._move(session.name, response)
@@ -184,7 +193,7 @@ class RotagateMiddleware:
             load.context.moves += 1  # Pages that began during the report may have used either address.
         return self._retry(request) or response
 
-    async def _move(self, session: str, response: Response) -> None:
+    async def _move(self, session: str | None, response: Response) -> None:
         self._count("blocks")
         block = response.url, response.status, _headers(response)
         if not await run_in_thread(self._gateway.move, session, *block):

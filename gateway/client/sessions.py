@@ -52,8 +52,8 @@ class Gateway:
         self._rules: dict[str, SiteRule] = {}
         self._down_until = self._quiet_until = self._rules_until = -inf
 
-    def username(self, session: str) -> str:
-        return ",".join([f"session-{session}", *self._options])
+    def username(self, session: str | None) -> str:
+        return ",".join([f"session-{session}", *self._options] if session else self._options)
 
     @property
     def rules_expired(self) -> bool:
@@ -78,6 +78,11 @@ class Gateway:
     def rule(self, url: str) -> SiteRule:
         return self._rules.get(self.site(url)) or self._rules.get(EVERY_SITE, NO_RULE)
 
+    def rotates_requests(self, url: str) -> bool:
+        """Whether the gateway itself gives each request an exit, paces it, and retries its blocks."""
+        rule = self.rule(url)
+        return rule.retry_blocked and bool(rule.intercept or url.startswith("http:")) and not self.strict
+
     def is_block(self, url: str, status: int, headers: Mapping[str, str], statuses: Container[int]) -> bool:
         """Apply the gateway's rule for the site, and the caller's further `statuses`."""
         return status in statuses or bool(block_sign(status, headers, self.rule(url).block_statuses))
@@ -98,24 +103,27 @@ class Gateway:
             return None
         return None if any(upstream.rotating for upstream in upstreams) else len(upstreams)
 
-    def move(self, session: str, url: str, status: int, headers: Mapping[str, str]) -> bool:
+    def move(self, session: str | None, url: str, status: int, headers: Mapping[str, str]) -> bool:
         """Leave a blocked address. Returns whether the gateway knows of the block.
 
         A report bans the address, which would be wrong where the gateway has only slowed the site down.
         """
         if not self.has_judged(url, status, headers):
             return self.report(session, url, headers)
-        if not self.strict:
+        if session and not self.strict:
             self.end([session])
         return True
 
-    def report(self, session: str, url: str, headers: Mapping[str, str]) -> bool:
+    def report(self, session: str | None, url: str, headers: Mapping[str, str]) -> bool:
         """Whether the gateway took the report. Trouble is only logged: a crawl can go on without reports."""
         if time.monotonic() < self._down_until:
             return False
         wait = retry_after(headers, time.time())
         try:
-            self._client.report(urlsplit(url).hostname, session=session, retry_after=wait, current=True)
+            if session:
+                self._client.report(urlsplit(url).hostname, session=session, retry_after=wait, current=True)
+            else:
+                self._client.report(request=headers.get("rotagate-request"), retry_after=wait)
         except RotagateError as error:
             now = time.monotonic()
             if isinstance(error, Unreachable):

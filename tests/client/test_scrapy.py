@@ -144,6 +144,16 @@ async def test_a_429_that_the_gateway_has_paced_bans_no_address(world, upstreams
     assert (await gateway.api("/status")).json["blocks"] == 0
 
 
+@pytest.mark.parametrize("tls", [False, True])
+async def test_where_the_gateway_rotates_requests_no_session_is_used(world, upstreams, site, tls):
+    gateway = await intercepting(world, upstreams, sites={"*": {"retry_blocked": True}})
+    site.handler = refusing({upstreams[1].exit}, text="Solve this captcha.")
+    crawled = await crawl(world, gateway, pages(site, 30, tls), CONCURRENT_REQUESTS=1)
+    assert (crawled.outcomes, set(crawled.stats)) == ({200: 30}, {"blocks", "retries"})
+    assert [block["site"] for block in (await gateway.view(upstreams[1]))["blocks"]] == ["127.0.0.1"]
+    assert not any(record["session"] for record in (await gateway.api("/requests")).json["requests"])
+
+
 async def test_the_gateways_retries_and_the_middlewares_do_not_multiply(world, upstreams, site):
     gateway = await intercepting(world, upstreams, sites={"*": {"retry_blocked": True}})
     requests = [*pages(site, 12), site.url("/status/429", tls=True)]
