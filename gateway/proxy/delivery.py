@@ -16,20 +16,15 @@ DIGESTED = 1024  # Pages of one size are told apart by this many of their first 
 
 async def deliver(engine: Engine, batches: Batches, fetch: Fetch, exchange: Exchange) -> str | None:
     """Returns what went wrong, if the body did. The client then sees it cut."""
-    job, client, upload, attempt, body = (
-        fetch.job,
-        fetch.client,
-        fetch.upload,
-        exchange.attempt,
-        exchange.body,
-    )
+    job, client, upload = fetch.job, fetch.client, fetch.upload
+    attempt, body = exchange.attempt, exchange.body
     try:
+        await batches.join(Step.JUDGE)
         if upload:
             upload.cancel_continue()
         client.begin(job, attempt, fetch.request, exchange.head, body)
         last, waited = (exchange.content, 0.0) if body.done else await _stream(engine, fetch, exchange)
         # The last bytes go after this, or a client that closes on getting them would seem to have left.
-        await batches.join(Step.JUDGE)
         if not client.gone:
             engine.results.delivered(job, attempt, _page(exchange, waited))
         await batches.join(Step.DELIVER)
@@ -50,7 +45,7 @@ async def _stream(engine: Engine, fetch: Fetch, exchange: Exchange) -> tuple[byt
     """Sends all but the last of the body. Returns that, and how long it waited for the body."""
     job, client, upload, attempt = fetch.job, fetch.client, fetch.upload, exchange.attempt
     stall, late_after, slow_after = job.budget.stall, job.site.late_after, job.site.slow_after
-    is_live, content, waited = exchange.is_live, exchange.content, 0.0
+    is_live, content, waited, read_at = exchange.is_live, exchange.content, 0.0, time.monotonic()
 
     def due() -> float:
         moved_at = max(read_at, upload.moved_at) if upload else read_at

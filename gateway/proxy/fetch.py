@@ -23,6 +23,7 @@ from gateway.upstream.request import Request
 BUFFER_SIZE = 256 * 1024
 BUFFER_TIME = 8.0
 MIN_RETRY_TIME = 2.0  # With less of the deadline left, a slow body is better than another attempt.
+TOO_LARGE = "the target did nothing with the request, but its body was too large to keep and send again"
 
 
 class Fetch:
@@ -58,6 +59,8 @@ class Fetch:
                     if self.upload:
                         self.upload.cancel()
                         self.upload = None
+                    if job.may_repeat and not self.request.is_kept:
+                        raise Refused(502, TOO_LARGE) from None
                 except BaseException:
                     end = self._engine.cancelled if self.request.is_http2 else self._engine.dropped
                     end(job, exchange.attempt)

@@ -13,8 +13,9 @@ from gateway.upstream.heads import Head, parse_head
 from gateway.upstream.http2.fields import Field, Malformed, as_fields, checked
 from gateway.upstream.http2.frames import Priority
 from gateway.upstream.http2.stream import Stream
-from gateway.upstream.request import MAX_KEPT, Request
+from gateway.upstream.request import Request
 
+SMALL_BODY = 64 * 1024
 _PSEUDO = frozenset({b":method", b":scheme", b":path", b":authority"})
 _PSEUDO_WITH_HOST = _PSEUDO - {b":authority"}
 _METHOD = re.compile(rb"[-\w!#$%&'*+.^`|~]+")
@@ -67,7 +68,7 @@ class Http2Client(Client):
     async def wait_for_small_body(self, seconds: float) -> None:
         """Its length may turn out to be false, and must not have been passed on by then."""
         stream = self.stream
-        if stream.left is None or stream.left + len(stream.buffer) > MAX_KEPT or self.header("expect"):
+        if stream.left is None or stream.left + len(stream.buffer) > SMALL_BODY or self.header("expect"):
             return
         try:
             async with asyncio.timeout(seconds):

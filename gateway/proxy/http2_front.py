@@ -23,7 +23,7 @@ from gateway.upstream.http2.fields import Malformed
 from gateway.upstream.http2.frames import Priority, settings_frame
 from gateway.upstream.http2.preface import Preface
 from gateway.upstream.http2.state import MAX_STREAMS
-from gateway.upstream.http2.stream import Stream
+from gateway.upstream.http2.stream import Http1Required, Stream
 from gateway.upstream.link import Link
 from gateway.upstream.request import profile_of
 
@@ -149,6 +149,8 @@ class ClientConnection(Connection):
                 await client.drain(budget.idle)
         except Refused as refused:
             client.send_reply(plain_error(refused.status, str(refused)))
+        except Http1Required:
+            client.stream.abort(ErrorCodes.HTTP_1_1_REQUIRED)
         except ConnectionError:
             client.stream.abort()
         finally:

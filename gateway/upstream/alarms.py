@@ -32,9 +32,15 @@ class Alarms:
         return slot
 
     def _check_slot(self, number: int) -> None:
-        slot = self._slots.pop(number)
-        while slot:
-            slot.pop().check()
+        self._check(self._slots.pop(number))
+
+    def _check(self, slot: set[Alarm]) -> None:
+        try:
+            while slot:
+                slot.pop().check()
+        finally:
+            if slot:  # A fault in one alarm must not silence the others.
+                self.loop.call_soon(self._check, slot)
 
 
 class Alarm:

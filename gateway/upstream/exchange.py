@@ -14,7 +14,7 @@ from gateway.upstream.echo import Echoed, EchoFilter
 from gateway.upstream.handshakes import MAX_INTERIM, proxy_authorization
 from gateway.upstream.heads import BadReply, Head, read_head
 from gateway.upstream.http2.fields import head_of
-from gateway.upstream.http2.stream import Stream, Unprocessed
+from gateway.upstream.http2.stream import Http1Required, Stream, Unprocessed
 from gateway.upstream.http2.target import TargetConnection
 from gateway.upstream.link import Link
 from gateway.upstream.own_errors import checked_by_tunnel, is_the_targets
@@ -240,6 +240,8 @@ class Exchange:
             raise Failed(self._unprocessed(error)) from None
         except NETWORK_ERRORS as error:
             link.abort()
+            if isinstance(error, Http1Required) and self.request.is_http2:
+                raise  # The client is told, and asks again on a connection that offers nothing else.
             if not (link.was_idle and isinstance(error, EOFError | ConnectionError) and self._has_time()):
                 raise Failed(await self._attributed(diagnose(job, attempt, error))) from None
             if job.repeatable:  # It was closed while idle, which is no fault and costs no attempt.
@@ -276,8 +278,11 @@ class Exchange:
     def _unprocessed(self, error: Unprocessed) -> Failure:
         assert isinstance(self.link, Stream)
         request, link = self.request, self.link
-        request.refusals += 1
-        self.attempt.sent = not request.is_kept
+        self.attempt.sent = False
+        if (
+            not link.connection.was_used_up
+        ):  # Otherwise the target is making progress, and its turn will come.
+            request.refusals += 1
         if request.refusals > 1:  # The first may only have been over a limit that we did not know yet.
             link.connection.retire()
         link.abort()

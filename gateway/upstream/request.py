@@ -9,7 +9,7 @@ from gateway.upstream.http2.fields import CONNECTION_SPECIFIC, Field, as_lines
 from gateway.upstream.http2.frames import Priority
 from gateway.upstream.http2.preface import Preface
 
-MAX_KEPT = 64 * 1024  # of a body that is streamed, in case a target proves that it may be sent again
+MAX_KEPT = 2**20  # of a body that is streamed, in case a target proves that it may be sent again
 _WITH_BODY = ("POST", "PUT", "PATCH")
 
 

@@ -224,7 +224,7 @@ async def test_an_http1_client_reaches_a_target_that_chooses_http2(world):
     assert [value for _, value in site.requests[0].fields] == ["POST", "https", "site.test", "/a", "1"]
 
 
-@pytest.mark.parametrize(("method", "status"), [("HEAD", "200"), ("GET", "304")])
+@pytest.mark.parametrize(("method", "status"), [("HEAD", "200"), ("GET", "304"), ("GET", "204")])
 async def test_a_length_with_no_content_is_passed_on(world, method, status):
     site, _, client = await both_sides(world)
 
@@ -385,7 +385,7 @@ async def test_a_post_that_the_target_proves_unprocessed_is_sent_again(world, re
     [
         (10, lambda peer, id: peer.reset(id, ErrorCodes.INTERNAL_ERROR)),
         (10, lambda peer, id: (go_away(peer, id), peer.writer.close())),
-        (200_000, lambda peer, id: peer.reset(id, ErrorCodes.REFUSED_STREAM)),  # It is too large to keep.
+        (2 * MB, lambda peer, id: peer.reset(id, ErrorCodes.REFUSED_STREAM)),
     ],
 )
 async def test_a_post_that_may_have_been_processed_or_was_not_kept_is_not_sent_again(world, size, end):
@@ -401,7 +401,7 @@ async def test_a_post_that_may_have_been_processed_or_was_not_kept_is_not_sent_a
     await client.send(id, bytes(size), end=False)
     reply = await client.whole(id)
     assert (reply.status, len(site.requests)) == (502, 1)
-    assert b"not sent again" in reply.body
+    assert (b"too large to keep" if size > MB else b"not sent again") in reply.body
 
 
 async def test_a_target_that_refuses_every_stream_is_not_asked_for_ever(world):
@@ -648,3 +648,49 @@ async def test_a_transfer_coding_that_http2_lacks_is_an_error(world):
     gateway = await intercepting(world, await world.upstreams(2))
     client = await http2_client(world, gateway, await world.script(target, tls=server_tls()))
     assert (await client.get()).status == 502
+
+
+async def test_a_target_that_takes_only_a_few_requests_on_each_connection_gets_them_all(world):
+    site, _, client = await both_sides(world)
+
+    async def handler(peer, id, request):
+        if id == 3:
+            go_away(peer, id)
+        if id <= 3:
+            await site.answer(peer, id, request)
+
+    site.handler = handler
+    replies = await asyncio.gather(*(client.post(b"%d" % n) for n in range(20)))
+    assert [reply.body for reply in replies] == [b"%d" % n for n in range(20)]
+
+
+async def test_a_demand_for_http1_is_passed_to_the_client(world):
+    site, gateway, client = await both_sides(world, upstreams=2, user=None)
+
+    async def handler(peer, id, request):
+        peer.reset(id, ErrorCodes.HTTP_1_1_REQUIRED)
+
+    site.handler = handler
+    assert ((await client.get()).reset, len(site.requests)) == (ErrorCodes.HTTP_1_1_REQUIRED, 1)
+    assert await nobody_is_charged(gateway)
+
+
+async def test_a_client_that_can_take_nothing_at_first_outlasts_the_responses_timer(world):
+    port = await world.script(
+        lambda reader, writer: _in_two_parts(reader, writer, b"HTTP/1.1 200 OK\r\n\r\nfirst", b" last"),
+        tls=server_tls(),
+    )
+    gateway = await intercepting(world, await world.upstreams(2), budget={"response": 0.2})
+    client = await http2_client(world, gateway, port, settings={SettingCodes.INITIAL_WINDOW_SIZE: 0})
+    id = client.start()
+    await asyncio.sleep(0.5)
+    client.h2.increment_flow_control_window(100, id)
+    client.flush()
+    assert (await client.whole(id)).body == b"first last"
+
+
+async def _in_two_parts(reader, writer, first, last):
+    await reader.readuntil(b"\r\n\r\n")
+    writer.write(first)
+    await asyncio.sleep(0.1)
+    writer.write(last)

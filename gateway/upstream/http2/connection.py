@@ -16,7 +16,7 @@ from gateway.upstream.heads import BadReply
 from gateway.upstream.http2.fields import Field, Malformed, checked
 from gateway.upstream.http2.frames import Priority, settings_frame
 from gateway.upstream.http2.state import State
-from gateway.upstream.http2.stream import Reset, Stream, Unprocessed
+from gateway.upstream.http2.stream import Http1Required, Reset, Stream, Unprocessed
 from gateway.upstream.link import Link
 from gateway.upstream.transports import close
 
@@ -26,6 +26,7 @@ MAX_TABLE = 2**20  # for compressing headers
 MAX_UNREAD = 4 * 2**20  # by the peer, of the frames that flow control does not hold back
 # A peer may send this many frames that carry no content, more for each that does, and more with time.
 MAX_IDLE_FRAMES, FRAMES_PER_USE, FRAMES_PER_SECOND = 1000, 8, 20
+_RESETS = {ErrorCodes.REFUSED_STREAM: Unprocessed, ErrorCodes.HTTP_1_1_REQUIRED: Http1Required}
 
 
 class Connection(Link):
@@ -36,6 +37,7 @@ class Connection(Link):
         self.transport, self.raw, self.alarms = link.transport, link.raw, alarms
         self.streams: dict[int, Stream] = {}
         self.heard_at = time.monotonic()
+        self.was_used_up = False  # The peer has gone away after taking some requests.
         self.failed_at = 0.0  # when a stream last did
         self._state = State(dict(settings), is_client=is_client)
         self.stream_window: int = self._state.local_settings.initial_window_size
@@ -78,7 +80,7 @@ class Connection(Link):
             if not self._allowance.allows(self._uses, self.heard_at):
                 raise DenialOfServiceError("too many frames that carry nothing")
         except ProtocolError as error:
-            state.close_connection(error.error_code)
+            state.close_connection(error.error_code, str(error).encode()[:200])
             self._fail(BadReply(f"it broke HTTP/2 ({_name(error.error_code)})"))
             self.close()
             return
@@ -147,7 +149,7 @@ class Connection(Link):
 
     def _on_reset(self, event: Any) -> None:
         if stream := self.streams.get(event.stream_id):
-            kind = Unprocessed if event.error_code == ErrorCodes.REFUSED_STREAM else Reset
+            kind = _RESETS.get(event.error_code, Reset)
             self._fail_stream(stream, kind(f"the stream was reset ({_name(event.error_code)})"))
 
     def _on_window(self, event: Any) -> None:
@@ -185,7 +187,7 @@ class Connection(Link):
         self._uses += 1
         self._flush_soon()
 
-    def send_content(self, stream: Stream, content: bytes, is_last: bool) -> bytes:
+    def send_content(self, stream: Stream, content: memoryview, is_last: bool) -> memoryview:
         """Returns what must wait."""
         at = 0
         self._blocked.pop(stream, None)

@@ -25,7 +25,7 @@ class Priority(NamedTuple):
     is_exclusive: bool
 
 
-def frame(kind: int, flags: int, stream_id: int, payload: bytes) -> bytes:
+def frame(kind: int, flags: int, stream_id: int, payload: bytes | memoryview) -> bytes:
     return _START.pack(len(payload) << 8 | kind, flags, stream_id) + payload
 
 

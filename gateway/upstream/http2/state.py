@@ -57,6 +57,9 @@ class State(H2Connection):  # type: ignore[misc]
     def clear_outbound_data_buffer(self) -> None:
         """jh2 calls this at a GOAWAY, and would lose frames of the streams that go on."""
 
+    def _terminate_connection(self, error_code: int) -> None:
+        """The caller sends the GOAWAY, with the reason."""
+
     def _open_streams(self, remainder: int) -> int:
         """Counting also forgets the streams that have closed, but for how the latest did."""
         count: int = super()._open_streams(remainder)
@@ -108,7 +111,7 @@ class State(H2Connection):  # type: ignore[misc]
         block = self.encoder.encode([(f[0], f[1], type(f) is NeverIndexedHeaderTuple) for f in fields])
         self._data_to_send += head_frames(stream_id, block, is_last, priority, self.max_outbound_frame_size)
 
-    def send_content(self, stream_id: int, content: bytes, start: int, most: int, is_last: bool) -> int:
+    def send_content(self, stream_id: int, content: memoryview, start: int, most: int, is_last: bool) -> int:
         """One frame, with as much from `start` on as the peer's windows allow. Returns how much that is."""
         stream = self._get_stream_by_id(stream_id)
         windows = self.outbound_flow_control_window, stream.outbound_flow_control_window

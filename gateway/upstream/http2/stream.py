@@ -1,7 +1,7 @@
 """One stream: its heads, its content each way under flow control, and its end."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jh2.errors import ErrorCodes
 
@@ -12,6 +12,8 @@ from gateway.upstream.link import Link
 if TYPE_CHECKING:
     from gateway.upstream.http2.connection import Connection
 
+_NOTHING = memoryview(b"")
+
 
 class Reset(OSError):
     """The peer has reset the stream. The connection goes on."""
@@ -19,6 +21,10 @@ class Reset(OSError):
 
 class Unprocessed(Reset):
     """The peer has proved that it did nothing with the request, so any request may be sent again."""
+
+
+class Http1Required(Reset):
+    """The target will take this request only in HTTP/1.1."""
 
 
 class Stream(Link):
@@ -49,7 +55,8 @@ class Stream(Link):
         self.trailers: Sequence[Field] = ()
         self.left: int | None = None  # of the content, if the peer has declared its length
         self.window = connection.stream_window  # how much more the peer may send
-        self._unsent = b""
+        self.buffer: Any = bytearray()  # Many small frames are added to it between two reads.
+        self._unsent = _NOTHING
         self._last: Sequence[Field] | None = None  # our trailers, if any, once there is nothing more to add
         self._has_ended = self._is_closing = self._is_reset = False
 
@@ -80,7 +87,7 @@ class Stream(Link):
 
     def fail(self, error: Exception) -> None:
         """Nothing more can be sent. A message that has come whole can still be read."""
-        self._is_reset, self._unsent = True, b""
+        self._is_reset, self._unsent = True, _NOTHING
         self.connection_lost(None if self.eof else error)
         if self._is_closing:
             self.connection.forget(self)
@@ -100,6 +107,10 @@ class Stream(Link):
         self.open_window()
         return await super().read()
 
+    def take(self) -> bytes:
+        data, self.buffer = bytes(self.buffer), bytearray()
+        return data
+
     def open_window(self) -> None:
         """Call this only for a reader that wants more, so that a slow one holds the peer back."""
         full = self.connection.BACKLOG
@@ -116,7 +127,7 @@ class Stream(Link):
 
     def send(self, content: bytes, *, is_last: bool, trailers: Sequence[Field] = ()) -> None:
         if not (self._is_reset or self._has_ended):
-            self._unsent += content
+            self._unsent = memoryview(bytes(self._unsent) + content if self._unsent else content)
             self._last = trailers if is_last else None
             self.pump()
 
@@ -155,9 +166,9 @@ class Stream(Link):
         elif self._last is None:
             self._reset(ErrorCodes.INTERNAL_ERROR)
 
-    def abort(self) -> None:
+    def abort(self, code: int = ErrorCodes.CANCEL) -> None:
         self.drop_alarm()
-        self._reset(ErrorCodes.CANCEL)
+        self._reset(code)
 
     def break_off(self) -> None:
         if not self._is_reset:

@@ -123,6 +123,7 @@ class TargetConnection(Connection):
 
     def _on_goaway(self, event: Any) -> None:
         self.retire()
+        self.was_used_up = event.last_stream_id >= self._first_id
         for stream in list(self.streams.values()):
             if stream.id > event.last_stream_id:
                 stream.fail(Unprocessed("the target closed the connection before it took the request"))
