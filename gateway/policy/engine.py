@@ -180,7 +180,7 @@ class Engine:
         attempt.took = now - attempt.began
         attempt.open_time = 0.0 if attempt.is_warm else attempt.took
         attempt.enter(Stage.TUNNEL, now)
-        self.recovery.accepted(attempt.upstream, now)
+        self.recovery.accepted(attempt, now)
         self._caps.accepted(attempt)
         self.scores.timed(attempt.upstream, job.site, Stage.HANDSHAKE, attempt.took, now)
         self._judge_and_free(job)

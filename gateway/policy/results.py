@@ -99,7 +99,7 @@ class Results:
     def _count(self, job: Job, attempt: Attempt, fault: Failure | None, *, is_lost: bool) -> None:
         """An answer `is_lost` if its client had left before it came."""
         upstream, error = attempt.upstream, attempt.failure
-        is_distrusted = fault is not None and self.quality.is_distrusted(upstream, job.site)
+        is_distrusted = fault is not None and self.attribution.blocks.is_distrusted(job.site.name, upstream)
         outcome = _of_error(error, is_distrusted) if error else Outcome.BROKEN if fault else Outcome.SERVED
         if not is_lost:
             self.stats.answer(job, outcome, fault)
@@ -116,7 +116,10 @@ class Results:
             self.free_probes(job)
 
     def _tell_session(self, job: Job, session: Session, attempt: Attempt, now: float) -> None:
-        """A question shows whose an error page is. A priced upstream is asked none, so a candidate must."""
+        """Count a page for or against the session's pin.
+
+        An error page counts against it only on a priced upstream, since a question settles it for any other.
+        """
         is_error = job.outcome in (Outcome.SITE_ERROR, Outcome.BROKEN) and not job.server_name
         if attempt.failure and is_error and attempt.upstream.meter.priced:
             self.pinning.failed(job, session, attempt, replace(attempt.failure, kind=Kind.BAD_RESULTS), now)

@@ -293,3 +293,36 @@ def test_a_pause_is_announced_once_and_a_rejected_country_does_not_replace_it():
     bench.engine.accounts.set(its, Health(State.PROBE, Kind.PROXY_AUTH, level=1))
     reject(bench, bench.upstreams[1:2], user="country-de")
     assert (its.health.level, bench.take(Notice)) == (2, [])
+
+
+def test_stray_rejections_shut_a_country_of_a_lone_endpoint_for_a_second_each():
+    bench, _ = account(1, username="al-{country}")
+    bench.prove()
+    for _ in range(4):
+        request = bench.start(user="country-de").fail(Kind.PROXY_AUTH, retry_after=3600).next()
+        assert request.wait == 1
+        request.retry().succeed()
+        assert bench.block_on(request.upstream, "country de") is HEALTHY
+
+
+def test_a_country_that_a_lone_endpoint_rejects_twice_cools_for_longer_even_against_the_last_resort():
+    bench, _ = account(1, username="al-{country}")
+    bench.block(bench.prove()[0])
+    request = bench.start(user="country-de").fail(Kind.PROXY_AUTH).retry()
+    request.fail(Kind.PROXY_AUTH, retry_after=3600)
+    assert 10 < bench.block_on(request.upstream, "country de").until - bench.now <= 20
+    assert bench.refusal(user="country-de").status == 503
+
+
+def test_a_rejected_country_cools_from_base_where_there_are_other_endpoints():
+    bench, _ = account(9, username="al-{country}")
+    reject(bench, bench.upstreams[:1], user="country-de")
+    assert bench.block_on(bench.upstreams[0], "country de").until > bench.now + 8
+
+
+def test_a_login_from_before_a_pause_does_not_lift_it():
+    bench, its = account(20)
+    old = bench.start(bench.prove()[0]).open()
+    reject(bench, bench.upstreams[1:9])
+    old.answer()
+    assert its.paused

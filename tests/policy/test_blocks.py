@@ -156,3 +156,12 @@ def test_a_probe_that_is_blocked_again_waits_longer_and_any_other_answer_ends_th
     bench.wait(300)
     bench.start(bench.upstreams[0]).succeed(status)
     assert (left(bench), bool(bench.engine.blocks.by_site)) == (wait, bool(wait))
+
+
+@pytest.mark.parametrize(("kind", "wait"), [(Kind.TUNNEL_REFUSED, 10), (Kind.PROXY_THROTTLED, 5)])
+def test_an_upstreams_own_retry_after_is_not_taken_for_the_sites(kind, wait):
+    bench = Bench(specs(2))
+    failing, witness = bench.prove()
+    bench.start(failing).fail(kind, status=503, retry_after=5, unclear=True).next(witness).succeed()
+    block = bench.block_on(failing)
+    assert (block.until - block.since, block.requested) == (pytest.approx(wait, rel=0.1), False)

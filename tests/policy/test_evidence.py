@@ -318,3 +318,16 @@ def test_a_usual_result_of_a_distrusted_upstream_closes_nothing(bench):
     distrust(bench)
     bench.take(CloseTunnels)
     assert (early.page().job.outcome, bench.take(CloseTunnels)) == (Outcome.SERVED, [])
+
+
+def test_a_sessions_fault_is_not_counted_with_the_evidence_from_other_jobs():
+    bench = Bench(specs(5))
+    for host in ("site.test", "b.test") * 10:
+        bench.prove(host=host)
+    broken, peer = bench.upstreams[:2]
+    bench.pin("a", broken)
+    assert bench.start(user="session-a", host="b.test").page(403).job.verdict
+    for _ in range(3):
+        bench.start(broken).page(502)
+        bench.start(peer).page()
+    assert (broken.health.state, bench.block_on(broken).state) == (State.ELIGIBLE, State.COOLING)

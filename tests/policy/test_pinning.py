@@ -259,7 +259,7 @@ def test_a_block_fails_only_the_strict_session_that_reported_it():
     assert bench.start(user="session-a,strict").upstream is pin
 
 
-def test_a_session_stays_off_the_upstreams_that_it_has_reported():
+def test_a_session_that_was_ended_goes_round_the_upstreams_and_does_not_move_for_anothers_block():
     bench, first = settled()
     visited = [first]
     for _ in range(3):
@@ -267,7 +267,7 @@ def test_a_session_stays_off_the_upstreams_that_it_has_reported():
         visited.append(bench.serve(user="session-a"))
     assert (len(set(visited)), visited[3]) == (3, first)
     bench.block(first)
-    assert bench.serve(user="session-a") is not first
+    assert bench.serve(user="session-a") is first
 
 
 def test_a_side_session_moves_when_its_upstream_leaves_its_pool():
@@ -420,3 +420,27 @@ def test_sessions_on_broken_upstreams_do_not_try_each_others():
         bench.serve(user=f"session-{name}")
     bench.start(broken).fail(Kind.TUNNEL_REFUSED)
     assert fail_twice(bench, Kind.TUNNEL_REFUSED).retry().upstream is shared
+
+
+def report_all(size):
+    bench = Bench(specs(size))
+    for _ in bench.prove():
+        bench.start(user="session-a").transfer()
+        bench.wait(1)
+        bench.engine.reports.by_session("a", "site.test", None)
+    return bench
+
+
+def test_a_session_does_not_leave_one_blocked_upstream_for_another():
+    bench = report_all(3)
+    pin = bench.serve(user="session-a", host="other.test")
+    assert {bench.start(user="session-a").transfer().upstream for _ in range(9)} == {pin}
+
+
+def test_a_session_leaves_an_upstream_that_it_reported_once_another_is_free():
+    bench = report_all(2)
+    pin = bench.serve(user="session-a", host="other.test")
+    bench.block(pin, "other.test")
+    bench.load(specs(3))
+    assert bench.serve(user="session-a", host="other.test") is pin
+    assert bench.serve(user="session-a") is bench.upstreams[2]

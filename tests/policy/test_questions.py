@@ -4,7 +4,7 @@ import pytest
 
 from gateway.policy.model.breaker import State
 from gateway.policy.model.failures import Failure, Kind, Stage
-from gateway.policy.model.results import Answer, Page
+from gateway.policy.model.results import Answer, Page, Question
 from gateway.policy.model.rules import PoolRule
 from gateway.policy.model.upstream import Standing
 from tests.policy.bench import Bench, specs
@@ -207,3 +207,17 @@ def test_a_failed_question_is_forgotten_if_it_cannot_be_asked_again():
     bench.lease(upstream)
     bench.engine.questions.due()
     assert upstream.trust.failed_question is None
+
+
+def test_one_that_is_disabled_for_wrong_answers_is_still_asked_in_place_of_a_probe():
+    bench = Bench(specs(5))
+    wrong, seen = bench.prove()[0], set()
+    question, peers = Question("site.test", "site.test", 443, None, False), [Answer(True, 1)] * 3
+    bench.engine.attribution.questioned(wrong, question, Answer(False, 2), peers)
+    for _ in range(200):
+        bench.wait(30)
+        for upstream, asked in bench.engine.questions.due():
+            bench.engine.attribution.questioned(upstream, asked, Answer(False, 2), peers)
+        seen.add(wrong.health.state)
+        assert wrong.standing is Standing.COOLING
+    assert State.DISABLED in seen

@@ -102,3 +102,13 @@ def test_only_a_page_without_a_fault_clears_a_sessions_broken_tunnel(bench, wait
 def test_an_error_page_does_not_clear_an_upstreams_own_error(bench):
     own = bench.upstreams[0].trust.own_error = Page(403, 9, 0)
     assert start(bench).page(502).upstream.trust.own_error is own
+
+
+def test_a_slow_page_is_compared_once():
+    bench = Bench(specs(3))
+    request = bench.start(user="session-a").answer()
+    bench.engine.served(request.job, request.attempt)
+    bench.engine.results.trickled(request.job, request.attempt, Page(200, 100, 1, 2.0))
+    suspicion = request.upstream.trust.suspicion
+    assert request.deliver(waited=3).upstream.trust.suspicion == suspicion > 0
+    assert request.job.outcome is Outcome.SERVED

@@ -5,7 +5,7 @@ import pytest
 from gateway.policy.balancer import search
 from gateway.policy.model.breaker import State
 from gateway.policy.model.events import Notice
-from gateway.policy.model.failures import Kind
+from gateway.policy.model.failures import Failure, Kind, Stage
 from gateway.policy.model.rules import Budget, Cooldown, PoolRule, SiteRule
 from tests.policy.bench import Bench, specs
 
@@ -314,3 +314,25 @@ def test_peers_take_turns_and_none_is_due_a_probe():
     bench.start(probed).fail()
     bench.wait(10)
     assert {bench.engine.search.peers_of(suspect, 1)[0] for _ in range(30)} == set(others)
+
+
+@pytest.mark.parametrize("size", [2, 60])
+def test_an_upstream_that_is_distrusted_on_a_site_is_no_last_resort_there(size):
+    bench = Bench(specs(size))
+    *distrusted, blocked = bench.prove()
+    for upstream in distrusted:
+        bench.engine.blocks.add(
+            "site.test", upstream.id, Failure(Kind.BAD_RESULTS, Stage.BODY, ""), bench.now
+        )
+    bench.wait(1)
+    bench.block(blocked)
+    assert {bench.start().drop().upstream for _ in range(9)} == {blocked}
+    bench.engine.set_disabled(blocked, True)
+    assert bench.refusal().status == 503
+
+
+def test_a_sites_name_does_not_change_how_long_a_refused_client_is_told_to_wait():
+    bench = Bench(specs(1))
+    failure = Failure(Kind.BAD_RESULTS, Stage.BODY, "")
+    bench.engine.blocks.add("proxy_auth.test", bench.upstreams[0].id, failure, bench.now)
+    assert bench.refusal(host="proxy_auth.test").retry_after == search.LAST_RESORT_GAP

@@ -355,3 +355,16 @@ def test_probing_regains_its_speed_with_each_429_that_was_no_quotas():
     bench.wait(1)
     ask(bench, 1)
     assert bench.pace_of().patience == approx(98)
+
+
+@pytest.mark.parametrize(
+    ("options", "wait"),
+    [({"rotating": True}, None), ({"username": "al-{session}", "password": "pw"}, None), ({}, 5)],
+)
+def test_a_sessions_new_address_does_not_wait_for_the_turn_of_its_old_one(options, wait):
+    bench = Bench(specs(1, **options))
+    bench.pace(5)
+    bench.start(user="session-a", url=1).succeed(seconds=0)
+    assert bench.start(user="session-a", url=2).wait == 5
+    bench.engine.sessions.end("a")
+    assert bench.start(user="session-a", url=3).wait == wait

@@ -23,7 +23,7 @@ from gateway.policy.balancer.strategies import Choice, Strategies
 from gateway.policy.model.attempt import Attempt, Caller, Role
 from gateway.policy.model.breaker import State
 from gateway.policy.model.environment import Environment
-from gateway.policy.model.failures import DISTRUSTED, REJECTED, TIMEOUTS, Failure, Kind, Refused, Retry, Stage
+from gateway.policy.model.failures import REJECTED, TIMEOUTS, Failure, Kind, Refused, Retry, Stage
 from gateway.policy.model.job import Claim, Job, Wait
 from gateway.policy.model.session import Failover, Pin, Session
 from gateway.policy.model.upstream import Standing, Upstream
@@ -72,7 +72,7 @@ class Pinning:
 
     def answered(self, job: Job, session: Session, attempt: Attempt) -> None:
         failover, through = session.failover, Pin.of(attempt)
-        self.sessions.reached(session, job.site.name, through_pin=through == session.pin)
+        self.sessions.reached(session, job.site.name, through)
         failover.unanswered = None
         if through == failover.candidate:
             if _did_better(attempt, failover) and not _predates_recovery(job, failover):
@@ -171,13 +171,12 @@ class Pinning:
         paused_for = pinned.account and pinned.account.health.reason
         if pinned.standing is Standing.COOLING and paused_for in REJECTED:
             return f"has its account paused ({paused_for})"
-        block = self.search.blocks.get(job.site.name, pinned.id)
-        reason = block.health.reason if block and block.health.state is State.COOLING else None
-        has_reported = job.site.name in session.blocked_on if session.strict else pinned.id in session.avoid
-        if reason == Kind.TARGET_BLOCKED and has_reported:
-            return f"is blocked by {job.site.name}"
-        is_distrusted = reason in DISTRUSTED or pinned.health.reason in DISTRUSTED
-        return "gives wrong pages" if is_distrusted and not session.strict else None
+        site, blocks = job.site.name, self.search.blocks
+        if (site, pinned.id) in session.reported and (block := blocks.get(site, pinned.id)):
+            is_blocked = block.health.reason == Kind.TARGET_BLOCKED and block.health.state is State.COOLING
+            if is_blocked and (session.strict or not self.search.is_last(job, pinned)):
+                return f"is blocked by {site}"
+        return "gives wrong pages" if not session.strict and blocks.is_distrusted(site, pinned) else None
 
     def _try_candidate(
         self, job: Job, session: Session, pinned: Upstream, failure: Failure, now: float

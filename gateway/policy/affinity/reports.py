@@ -63,9 +63,11 @@ class Reports:
         on_pair = CloseTunnels(session="", site=site.name, upstreams=blocked)
         if not (session and upstream.spec.rotating):
             self.env.emit(on_pair)
-        if session and session.strict:
-            self.sessions.note_block(session, site.name)
+        if session is None:
+            return Reported(site.name, upstream.id, False)
+        self.sessions.note_block(session, site.name, blocked)
+        if session.strict:
             self.env.emit(on_pair._replace(session=session.name))
-        elif session:
+        else:
             self.sessions.unpin(session, reported=True)
-        return Reported(site.name, upstream.id, session is not None and not session.strict)
+        return Reported(site.name, upstream.id, not session.strict)

@@ -1,7 +1,7 @@
 """The table of sessions. `pinning.py` decides when one moves."""
 
 from collections import ChainMap, Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import merge
 
 from gateway.policy.model.attempt import Attempt
@@ -74,12 +74,12 @@ class Sessions:
         session.claimed, session.first_site = not session.is_stored, session.first_site if settled else None
         self._save(session)
 
-    def reached(self, session: Session, site: str, *, through_pin: bool) -> None:
-        if site in session.blocked_on:
-            session.blocked_on = tuple(other for other in session.blocked_on if other != site)
+    def reached(self, session: Session, site: str, through: Pin) -> None:
+        if (pair := (site, through.upstream)) in session.reported:
+            session.reported = tuple(other for other in session.reported if other != pair)
         if site not in session.reached:
             session.reached = (site, *session.reached)[:MAX_REACHED]
-        if through_pin and session.first_site is None:
+        if through == session.pin and session.first_site is None:
             session.first_site = site
             self._save(session)
 
@@ -105,8 +105,8 @@ class Sessions:
         if session := self._expiring.pop(name, None):
             self._count(session, -1)
 
-    def note_block(self, session: Session, site: str) -> None:
-        session.blocked_on = (site, *session.blocked_on)[:MAX_REACHED]
+    def note_block(self, session: Session, site: str, upstreams: Iterable[str]) -> None:
+        session.reported = (*session.reported, *((site, id) for id in upstreams))[-MAX_AVOIDED:]
 
     def end(self, name: str) -> None:
         """Free the session's upstream, and close its tunnels, which a client would otherwise reuse."""

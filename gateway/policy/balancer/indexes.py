@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from gateway.policy.balancer.rings import Group, Ring
 from gateway.policy.health.blocks import Blocks, sites_of
-from gateway.policy.model.breaker import Block, State
+from gateway.policy.model.breaker import OUT_OF_SERVICE, Block, State
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.failures import Refused, printable
 from gateway.policy.model.job import Job
 from gateway.policy.model.options import EVERYTHING, Filter
-from gateway.policy.model.upstream import Standing, Upstream
+from gateway.policy.model.upstream import Cause, Standing, Upstream
 from gateway.policy.pool.upstreams import Pool
 
 ANY_COUNTRY = "*"
@@ -28,8 +28,8 @@ MANY_BLOCKS = 32
 class _Index:
     def __init__(self) -> None:
         self.tiers: dict[int, list[Group]] = defaultdict(lambda: [Group() for _ in Standing])
-        self.places: dict[Upstream, tuple[Group, str | None]] = {}
-        self.causes: Counter[str | None] = Counter()  # Those that are in service count under None.
+        self.places: dict[Upstream, tuple[Group, Cause | None]] = {}
+        self.causes: Counter[Cause | None] = Counter()  # Those that are in service count under None.
 
     def put(self, upstream: Upstream, standing: Standing | None, block: Block | None = None) -> None:
         """With no standing, the upstream is taken out."""
@@ -164,7 +164,8 @@ class Indexes:
         if upstream.standing >= Standing.BLOCKED:
             index.put(upstream, None)
         elif block and block.health.state is State.COOLING:
-            index.put(upstream, Standing.WITHHELD if block.health.requested else Standing.BLOCKED, block)
+            is_barred = block.health.requested or self._blocks.is_distrusted(site, upstream)
+            index.put(upstream, Standing.WITHHELD if is_barred else Standing.BLOCKED, block)
         else:
             index.put(upstream, upstream.standing)
 
@@ -174,7 +175,7 @@ class Indexes:
             return Standing.WITHHELD
         if account and account.next_up is upstream:
             return Standing.PROBE
-        if state in (State.COOLING, State.DISABLED) or upstream.is_paused or upstream.trust.failed_question:
+        if state in OUT_OF_SERVICE or upstream.is_paused or upstream.trust.failed_question:
             return Standing.COOLING
         if score.proven or self._env.rules.strategy != "adaptive":
             return Standing.PROBE if state is State.PROBE else Standing.READY

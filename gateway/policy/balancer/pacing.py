@@ -49,7 +49,7 @@ class Pacing:
     def free_at(self, job: Job, upstream: Upstream) -> float:
         """When the upstream may next be asked for a site that has a pace."""
         pace = job.site.pace
-        if (exit := pace.exits.get(_key(job, upstream))) is None:
+        if (exit := pace.exits.get(_key(job, upstream, job.session.pin.exit if job.session else ""))) is None:
             return 0.0
         free_at = exit.sent_at + (pace.gap / _lead(pace) if exit is pace.leader else pace.gap)
         if exit.refusals:
@@ -58,7 +58,7 @@ class Pacing:
         return free_at if upstream.changes_exit else max(free_at, pace.next_at)
 
     def began(self, job: Job, attempt: Attempt, now: float) -> None:
-        if (key := _key(job, attempt.upstream)) is None:
+        if (key := _key(job, attempt.upstream, attempt.exit)) is None:
             return
         pace = job.site.pace
         exit = pace.exits.get(key) or self._add(pace, key, now)
@@ -152,7 +152,7 @@ class Pacing:
         lone.weigh(pace.lone, times, pace.pages, now)
         if not pace.lone.gap:
             return None
-        key = _key(job, attempt.upstream)
+        key = _key(job, attempt.upstream, attempt.exit)
         exit = pace.exits.get(key) or self._add(pace, key, now)
         exit.sent_at, exit.has_served = now, True
         return self._slow_down(job.site, pace.lone.gap, now)
@@ -254,10 +254,12 @@ def _allowed(exit: ExitPace, attempt: Attempt) -> float:
     return max((max(attempt.began, attempt.sent_at) - exit.since) / (exit.served + 1), SHORTEST_GAP)
 
 
-def _key(job: Job, upstream: Upstream) -> Hashable:
+def _key(job: Job, upstream: Upstream, digits: str) -> Hashable:
     """An endpoint has an address for each session, and a new one for each request without a session."""
     known = job.site.pace.lone
     if not upstream.changes_exit or (known and known.gap and lone.may_be_one_address(upstream)):
         return upstream.exit_ip or upstream.id
-    owner = job.session.name if job.session else job.options.lease
-    return owner and (upstream.id, owner)
+    if job.session is None:
+        return job.options.lease and (upstream.id, job.options.lease)
+    follows_digits = upstream.spec.rotating or "session" in upstream.placeholders
+    return upstream.id, job.session.name, digits if follows_digits else None

@@ -9,18 +9,18 @@ from math import inf
 from gateway.policy.balancer.indexes import Indexes, Tier, View
 from gateway.policy.balancer.limits import Limits
 from gateway.policy.balancer.strategies import Choice
-from gateway.policy.health.blocks import Blocks
-from gateway.policy.health.cooldowns import Cooldowns
+from gateway.policy.health.blocks import Blocks, country_site
+from gateway.policy.health.cooldowns import STRAY_REJECTION, Cooldowns
 from gateway.policy.health.network import Network
 from gateway.policy.health.questions import is_free_to_ask
 from gateway.policy.model.attempt import Attempt, Role
 from gateway.policy.model.breaker import Breaker
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.events import Notice
-from gateway.policy.model.failures import DISTRUSTED, REJECTED, Blame, Kind, Refused
+from gateway.policy.model.failures import REJECTED, Blame, Kind, Refused
 from gateway.policy.model.job import Job, Wait
 from gateway.policy.model.options import EVERYTHING, Filter
-from gateway.policy.model.upstream import Meter, Standing, Upstream
+from gateway.policy.model.upstream import AT_LIMIT, Cause, Meter, Standing, Upstream
 from gateway.policy.pool.upstreams import Pool
 
 LAST_RESORT_GAP = 1.0  # between tries of cooling upstreams
@@ -128,14 +128,18 @@ class Search:
     def _least_blocked(self, job: Job, view: View, now: float) -> Upstream | None:
         best, best_at = None, inf
         for upstream in chain(view.in_service(), _sample(view, Standing.BLOCKED, BLOCKED_WINDOW)):
-            block = self.blocks.get(job.site.name, upstream.id)
             if upstream in job.tried:
                 continue
-            if upstream.probe and upstream.awaits_probe:
+            block = self.blocks.get(job.site.name, upstream.id)
+            country = self.blocks.get(country_site(job.filter.country), upstream.id)
+            if country and country.health.until:
+                if country.health.until <= now + STRAY_REJECTION:
+                    job.wait_until(country.health.until)
+            elif upstream.probe and upstream.awaits_probe:
                 _wait_for_probe(job, upstream, now)
             elif block and block.health.requested:
                 _wait_for_probe(job, block, now)
-            elif block and block.used_at < best_at and self.limits.has_room(job, upstream, now):
+            elif block and block.used_at < best_at and self._is_worth_a_try(job, upstream, now):
                 best, best_at = upstream, block.used_at
         return best
 
@@ -147,14 +151,17 @@ class Search:
         cooling.sort(key=lambda u: (u.health.reason in REJECTED, _tried_at(u), u.spec.tier))
         for upstream in cooling if may_resort else ():
             too_soon = upstream.health.reason in REJECTED and now < upstream.used_at + REJECTED_GAP
-            if upstream.health.reason in DISTRUSTED:
-                continue  # An error is better than a wrong page.
             if too_soon or upstream.is_paused or upstream in job.tried or self.blocks.holding(job, upstream):
                 continue
-            if self.limits.has_room(job, upstream, now):
+            if self._is_worth_a_try(job, upstream, now):
                 self._last_resort_at[job.filter] = now
                 return upstream
         return None
+
+    def _is_worth_a_try(self, job: Job, upstream: Upstream, now: float) -> bool:
+        """Whether the last resort may use the upstream. An error is better than a wrong page."""
+        is_distrusted = self.blocks.is_distrusted(job.site.name, upstream)
+        return not is_distrusted and self.limits.has_room(job, upstream, now)
 
     def _may_resort(self, job: Job, now: float) -> bool:
         return now >= self._last_resort_at.get(job.filter, -inf) + LAST_RESORT_GAP
@@ -163,12 +170,12 @@ class Search:
         causes = Counter(u.why_unused(self.blocks.holding(job, u)) for u in view.in_service())
         for index in view.indexes:
             causes.update({cause: count for cause, count in index.causes.items() if cause and count})
-        commonest_first = sorted(causes, key=lambda cause: (-causes[cause], cause))
+        commonest_first = sorted(causes, key=lambda cause: (-causes[cause], str(cause)))
         why = ", ".join(f"{causes[cause]:,} {cause}" for cause in commonest_first) or "none is listed"
-        wait = 60 if set(causes) == {"at the daily limit"} else LAST_RESORT_GAP
+        wait = 60 if set(causes) == {Cause(AT_LIMIT)} else LAST_RESORT_GAP
         if (until := self.blocks.first_requested_end(job.site.name)) < inf:
             why, wait = f"{why}; {job.site.name} has asked for a pause", max(0, until - now)
-        elif causes and all(any(reason in cause for reason in REJECTED) for cause in causes):
+        elif causes and all(cause.reason in REJECTED for cause in causes):
             wait = REJECTED_GAP
         return Refused(503, f"no upstream is eligible: {why}", wait)
 

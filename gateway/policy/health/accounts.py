@@ -76,12 +76,14 @@ class Accounts(Breakers[Account]):
         if self.trip(account, failure, attempt.began) and not was_paused:
             self._env.emit(Notice(f"{_name(account, attempt.upstream)} is paused: {failure}"))
 
-    def accepted(self, account: Account, upstream: Upstream, now: float) -> None:
+    def accepted(self, account: Account, attempt: Attempt, now: float) -> None:
+        upstream, was_paused = attempt.upstream, account in self.paused
+        if was_paused and not self.succeed(account, attempt.began, Health(since=now)):
+            return
         account.working, account.rejected, account.logins = upstream, (), None
         if account.next_up:
             self.try_next(account, None)
-        if account.paused:
-            self.set(account, Health(since=now))
+        if was_paused:
             for member in account.members:
                 if member.health.reason in REJECTED and member.health.until and member is not upstream:
                     self._cooldowns.set(member, member.health._replace(until=now), announce=False)

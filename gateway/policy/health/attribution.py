@@ -19,7 +19,7 @@ from dataclasses import dataclass, replace
 from gateway.policy.health import witnesses
 from gateway.policy.health.accounts import Accounts
 from gateway.policy.health.blocks import Blocks, country_site
-from gateway.policy.health.cooldowns import Cooldowns
+from gateway.policy.health.cooldowns import STRAY_REJECTION, Cooldowns
 from gateway.policy.health.network import Network
 from gateway.policy.health.questions import Questions
 from gateway.policy.health.scores import Scores
@@ -52,7 +52,9 @@ class Attribution:
         self._login_failed(attempt, failure)
         named_country = country and "country" in upstream.placeholders
         if failure.is_upstreams_own and failure.kind is Kind.PROXY_AUTH and named_country:
-            self.blocks.add(country_site(country), upstream.id, failure, attempt.began)
+            site = country_site(country)
+            wait = STRAY_REJECTION if upstream.is_lone and not self.blocks.get(site, upstream.id) else None
+            self.blocks.add(site, upstream.id, replace(failure, retry_after=wait), attempt.began)
             self._rejected(attempt, failure, country)
         elif failure.is_upstreams_own:
             self.charge(attempt, failure)
@@ -63,7 +65,7 @@ class Attribution:
                 self.scores.demote(upstream)
 
     def check_failed(self, attempt: Attempt, failure: Failure) -> None:
-        """Any other failure of a health check is charged once its URL has worked through a peer."""
+        """Charge a health check's failure if it is the upstream's own. Others wait for a peer's success."""
         self._login_failed(attempt, failure)
         if failure.is_upstreams_own:
             self.charge(attempt, failure)
@@ -122,6 +124,8 @@ class Attribution:
         self.scores.failed(upstream)
         if upstream.spec.rotating:
             return  # One exit was at fault, and the next attempt gets another.
+        if failure.kind is not Kind.PROXY_THROTTLED:
+            failure = replace(failure, retry_after=None)  # It is the upstream's, and not the site's.
         is_new = failure.blame is Blame.BODY or (
             self.blocks.add(site.name, upstream.id, failure, attempt.began)
             and upstream.score.worked_at < attempt.began

@@ -34,7 +34,7 @@ class Baselines:
         baseline.forgiven[fault] = _forgiven(baseline, fault) + 1, baseline.results
 
     def peer_did_better(self, baseline: Baseline, attempt: Attempt, since: float) -> bool:
-        """In an outage of the site none has."""
+        """Whether another upstream has had a usual result since then. In an outage of the site none has."""
         baseline = baseline if baseline.results else self._new_sites
         usual = baseline.last_usual
         return usual is not None and usual.upstream is not attempt.upstream and baseline.usual_at > since

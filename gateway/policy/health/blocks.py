@@ -42,6 +42,11 @@ class Blocks(Breakers[Block]):
                 return block
         return None
 
+    def is_distrusted(self, site: str, upstream: Upstream) -> bool:
+        """Whether its results are not trusted, on this site or on any."""
+        block = self.oldest_first.get((site, upstream.id))
+        return upstream.health.reason in DISTRUSTED or bool(block and block.health.reason in DISTRUSTED)
+
     def first_requested_end(self, site: str) -> float:
         """When the first of the waits that the site has asked for ends."""
         if site in self.by_site and site not in self._first_requested_end:
@@ -62,13 +67,15 @@ class Blocks(Breakers[Block]):
 
     def lift(self, job: Job, attempt: Attempt) -> None:
         """The site has answered this attempt without blocking it."""
-        block = self.get(job.site.name, attempt.upstream.id)
-        if block is None or attempt.began < block.health.since or block.health.reason in DISTRUSTED:
-            return
-        if block.health.reason != Kind.TARGET_BLOCKED or attempt.stage is not Stage.TUNNEL:
-            self.set(block, HEALTHY)
-        elif block.probe is attempt:  # A tunnel hides blocks, so the level is kept for the next report.
-            self.set(block, block.health._replace(state=State.ELIGIBLE, since=attempt.began, until=None))
+        for site in sites_of(job):
+            block = self.oldest_first.get((site, attempt.upstream.id))
+            if block is None or block.health.reason in DISTRUSTED:
+                continue
+            if block.health.reason != Kind.TARGET_BLOCKED or attempt.stage is not Stage.TUNNEL:
+                self.succeed(block, attempt.began)
+            elif block.probe is attempt:  # A tunnel hides blocks, so the level is kept for the next report.
+                ended = block.health._replace(state=State.ELIGIBLE, since=attempt.began, until=None)
+                self.succeed(block, attempt.began, ended)
 
     def forgive(self, site: str, upstream_id: str) -> None:
         """The site's refusal was not about this upstream."""

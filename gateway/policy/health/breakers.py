@@ -14,7 +14,7 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
-from gateway.policy.model.breaker import Breaker, Health, State
+from gateway.policy.model.breaker import HEALTHY, OUT_OF_SERVICE, Breaker, Health, State
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.failures import Failure, Kind
 
@@ -45,9 +45,16 @@ class Breakers[Subject: Breaker](ABC):
 
     def trip(self, breaker: Subject, failure: Failure, began: float) -> bool:
         """Start a cooldown for the failure of an attempt that began then. False if none is started."""
-        if breaker.health.state in (State.COOLING, State.DISABLED) or began < breaker.health.since:
+        if breaker.health.state in OUT_OF_SERVICE or began < breaker.health.since:
             return False
         self.set(breaker, self._after(breaker, failure))
+        return True
+
+    def succeed(self, breaker: Subject, began: float, new: Health = HEALTHY) -> bool:
+        """End a cooldown for the success of an attempt that began then. False if that is too long ago."""
+        if began < breaker.health.since:
+            return False
+        self.set(breaker, new)
         return True
 
     def advance(self, now: float) -> None:

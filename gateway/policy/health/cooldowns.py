@@ -5,6 +5,7 @@ The settings are those of `cooldown`. Each failed probe doubles the wait, and up
 reason                      first wait                           longest wait
 proxy_throttled             1 s, or `Retry-After` up to `base`   the same
 proxy_auth, proxy_quota     `max`; 1 s for a lone endpoint       `max`
+proxy_auth, for a country   `base`; 1 s for a lone endpoint      `max`
 bad_results, wrong_answer   six times `base`                     `max`
 target_blocked              `site_base`, or `Retry-After`        `site_max`
 any other                   `base`                               `max`
@@ -57,8 +58,8 @@ class Cooldowns(Breakers[Upstream]):
 
     def recover(self, upstream: Upstream, began: float, why: str) -> None:
         health = upstream.health
-        if health.state is not State.ELIGIBLE and not health.disabled_by_operator and began >= health.since:
-            self.set(upstream, Health(detail=why, since=self._env.clock()))
+        if health.state is not State.ELIGIBLE and not health.disabled_by_operator:
+            self.succeed(upstream, began, Health(detail=why, since=self._env.clock()))
 
     def disable(self, upstream: Upstream) -> None:
         if not upstream.health.disabled_by_operator:

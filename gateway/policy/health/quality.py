@@ -18,8 +18,7 @@ from gateway.policy.health.questions import Questions
 from gateway.policy.health.signs import SLOW, TRICKLED
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.baseline import Baseline
-from gateway.policy.model.breaker import HEALTHY
-from gateway.policy.model.failures import DISTRUSTED, JUDGED_BY_RESULT, Failure, Kind
+from gateway.policy.model.failures import JUDGED_BY_RESULT, Failure, Kind
 from gateway.policy.model.job import Job, Site
 from gateway.policy.model.results import NO_EVIDENCE, Evidence, Page, Question, Signs, Verdict
 from gateway.policy.model.upstream import Upstream
@@ -41,6 +40,9 @@ class Quality:
         self, job: Job, attempt: Attempt, page: Page | None, signs: Signs, now: float
     ) -> Verdict | None:
         """Returns a verdict if the result has a fault that the upstream's peers are not showing."""
+        if attempt.is_compared:
+            return None
+        attempt.is_compared = True
         upstream, site, baselines = attempt.upstream, job.site, self._baselines
         trust, baseline, verdict = upstream.trust, site.baseline, None
         evidence = trust.by_site.get(site.name, NO_EVIDENCE) if trust.by_site else NO_EVIDENCE
@@ -61,12 +63,6 @@ class Quality:
         if page:
             trust.last_page, trust.last_site = page, site.name
         return verdict
-
-    def is_distrusted(self, upstream: Upstream, site: Site) -> bool:
-        block = self._blocks.get(site.name, upstream.id)
-        return upstream.health.reason in DISTRUSTED or (
-            block is not None and block.health.reason in DISTRUSTED
-        )
 
     def _suspect(self, job: Job, upstream: Upstream, page: Page | None, signs: Signs, now: float) -> None:
         trust = upstream.trust
@@ -91,11 +87,13 @@ class Quality:
 
     def _weigh(self, job: Job, attempt: Attempt, fault: str, weight: float, now: float) -> Verdict:
         upstream, trust, site = attempt.upstream, attempt.upstream.trust, job.site
-        by_site = trust.by_site = trust.by_site or {}
+        peers = f"{self._baselines.rate(fault, site.baseline):.0%} of its peers' results"
+        was_slow = fault in (SLOW, TRICKLED)
         if job.session or job.lease or upstream.spec.rotating:
-            weight = 0.0
-        elif fault == TRICKLED:  # Each one holds a client up for long, and sites seldom do it.
+            return Verdict(Failure(Kind.BAD_RESULTS, attempt.stage, f"it {fault}, as in {peers}"), was_slow)
+        if fault == TRICKLED:  # Each one holds a client up for long, and sites seldom do it.
             weight *= 2
+        by_site = trust.by_site = trust.by_site or {}
         here = by_site[site.name] = _add(by_site.pop(site.name, NO_EVIDENCE), fault, weight, now)
         trust.evidence = _add(trust.evidence, fault, weight, now)
         if len(by_site) > MAX_SITES:
@@ -106,10 +104,9 @@ class Quality:
         count, where = (
             (trust.evidence.faults, f"{len(by_site)} sites") if everywhere else (here.faults, site.name)
         )
-        peers = f"{self._baselines.rate(fault, site.baseline):.0%} of its peers' results"
         detail = f"it {fault}, as in {count} of its latest results on {where} and {peers}"
         failure = Failure(Kind.BAD_RESULTS, attempt.stage, detail)
-        return Verdict(failure, weight > 0, _is_enough(here, chance), everywhere, fault in (SLOW, TRICKLED))
+        return Verdict(failure, was_slow, True, _is_enough(here, chance), everywhere)
 
     def _forgive(self, site: Site, attempt: Attempt) -> None:
         """A usual result takes some evidence away, and ends a cooldown that waited for one."""
@@ -122,8 +119,8 @@ class Quality:
         if upstream.health.reason in JUDGED_BY_RESULT and not trust.failed_question:
             self._cooldowns.recover(upstream, attempt.began, "a probe succeeded")
         block = self._blocks.get(site.name, upstream.id)
-        if block and block.health.reason == Kind.BAD_RESULTS and attempt.began >= block.health.since:
-            self._blocks.set(block, HEALTHY)
+        if block and block.health.reason == Kind.BAD_RESULTS:
+            self._blocks.succeed(block, attempt.began)
 
     def _lessened(self, evidence: Evidence, baseline: Baseline | None) -> Evidence:
         if evidence.first_fault:

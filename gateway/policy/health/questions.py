@@ -7,7 +7,7 @@ counts only if most peers answer otherwise, since some vendors say yes to everyt
 from collections import Counter
 from math import inf
 
-from gateway.policy.model.breaker import State
+from gateway.policy.model.breaker import OUT_OF_SERVICE, State
 from gateway.policy.model.environment import Environment
 from gateway.policy.model.estimates import TokenBucket
 from gateway.policy.model.failures import Failure, Kind, Stage
@@ -46,7 +46,7 @@ class Questions:
         for upstream in [u for u in self._waiting if not is_free_to_ask(u)]:
             del self._waiting[upstream]
             self._clear(upstream)
-        for upstream in [u for u in self._failed if u.health.state is not State.COOLING]:
+        for upstream in [u for u in self._failed if u.health.state not in OUT_OF_SERVICE]:
             question = self._failed.pop(upstream)
             if upstream.health.state is State.PROBE and is_free_to_ask(upstream):
                 self._waiting[upstream] = question

@@ -28,16 +28,16 @@ class Recovery:
     accounts: Accounts
     network: Network
 
-    def accepted(self, upstream: Upstream, now: float) -> None:
+    def accepted(self, attempt: Attempt, now: float) -> None:
         """The upstream can be reached, and has accepted its credentials."""
         self.network.connected(now)
-        if upstream.account:
-            self.accounts.accepted(upstream.account, upstream, now)
+        if account := attempt.upstream.account:
+            self.accounts.accepted(account, attempt, now)
 
     def answered(self, job: Job, attempt: Attempt, now: float) -> None:
         """A target has answered through the upstream. A health check's job has no id, and lifts no block."""
         upstream, error = attempt.upstream, attempt.failure
-        self.accepted(upstream, now)
+        self.accepted(attempt, now)
         self.scores.worked(upstream, now, proof=error is None)
         if upstream.health.reason and upstream.health.reason not in JUDGED_BY_RESULT:
             self.cooldowns.recover(upstream, attempt.began, "a probe succeeded")

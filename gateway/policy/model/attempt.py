@@ -41,6 +41,7 @@ class Attempt:
     hedge: bool = False
     late: bool = False  # A hedge has overtaken it, or its page is overdue.
     left: bool = False  # It timed out after its client had closed.
+    is_compared: bool = False  # Its result has been compared with its peers', which is done once.
     sent: bool = False  # Bytes that may have had an effect have left.
     paced: ExitPace | None = None  # It is None for a tunnel, and where each request has another address.
     gap: float = 0.0  # of the site's pace, when it began

@@ -16,6 +16,9 @@ class State(StrEnum):
     DISABLED = "disabled"
 
 
+OUT_OF_SERVICE = State.COOLING, State.DISABLED
+
+
 class Health(NamedTuple):
     state: State = State.ELIGIBLE
     reason: str | None = None  # the kind of the failure that started the cooldown, or `OPERATOR`

@@ -69,10 +69,10 @@ class Verdict(NamedTuple):
     """A result has a fault that the upstream's peers are not showing."""
 
     failure: Failure
-    is_evidence: bool  # The job could have gone through any upstream, and this one has a single exit.
-    is_enough_here: bool  # with its other faults on this site
-    is_enough_everywhere: bool  # with those on other sites
     was_slow: bool
+    is_evidence: bool = False  # The job could have gone through any upstream, and this one has a single exit.
+    is_enough_here: bool = False  # with its other faults on this site
+    is_enough_everywhere: bool = False  # with those on other sites
 
 
 class Evidence(NamedTuple):

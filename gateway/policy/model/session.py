@@ -79,7 +79,7 @@ class Session:
     saved_at: float = -inf
     active: int = 0
     avoid: tuple[str, ...] = ()  # upstreams that a report or an end took it off, the latest last
-    blocked_on: tuple[str, ...] = ()  # sites on which a strict session has reported a block
+    reported: tuple[tuple[str, str], ...] = ()  # the site and the upstream of each block that it reported
     visited: frozenset[str] | None = None  # sites asked for since a report moved it, if one has
     reports_from: float = -inf  # Reports before this time are about the upstream that it left.
     side_sessions: dict[str, str] | None = None  # by site, for sites that need another pool or country

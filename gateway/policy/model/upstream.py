@@ -14,6 +14,17 @@ from gateway.policy.model.spec import Spec
 POOR = 3.0  # An upstream that costs more than this is passed over while better ones are free.
 LONG_LIST = 200  # A longer list of upstreams with no login is taken for a public one.
 KEEP_UNLISTED, MAX_UNLISTED = 7 * 86400.0, 200_000  # for the snapshots of upstreams that have left the list
+AT_LIMIT = "at the daily limit"
+
+
+class Cause(NamedTuple):
+    """Why an upstream was not used, for a client that has been refused."""
+
+    state: str
+    reason: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.state} ({self.reason})" if self.reason else self.state
 
 
 class Standing(IntEnum):
@@ -176,7 +187,7 @@ class Upstream(Breaker):
             return "no longer listed"
         if self.health.disabled_by_operator:
             return "disabled"
-        return "at the daily limit" if self.meter.at_limit else None
+        return AT_LIMIT if self.meter.at_limit else None
 
     @property
     def is_paused(self) -> bool:
@@ -187,16 +198,15 @@ class Upstream(Breaker):
         """Whether it takes only one attempt at a time."""
         return self.health.state is not State.ELIGIBLE or self.is_paused
 
-    def why_unused(self, block: Block | None) -> str:
-        """For a client that has been refused."""
+    def why_unused(self, block: Block | None) -> Cause:
         state = self.health.state
         if self.standing is Standing.WITHHELD:
-            return self.why_withheld or "leased"
+            return Cause(self.why_withheld or "leased")
         if self.account and self.is_paused:
-            return f"in a paused account ({self.account.health.reason})"
+            return Cause("in a paused account", self.account.health.reason)
         if state is not State.ELIGIBLE:
-            return f"{'on probe' if state is State.PROBE else state} ({self.health.reason})"
-        return f"cooling on {block.site} ({block.health.reason})" if block else "already tried"
+            return Cause("on probe" if state is State.PROBE else state, self.health.reason)
+        return Cause(f"cooling on {block.site}", block.health.reason) if block else Cause("already tried")
 
     def fits(self, filter: Filter) -> bool:
         in_country = filter.country in (None, self.spec.country) or "country" in self.placeholders
