@@ -36,7 +36,7 @@ def describe(job: Job, env: Environment) -> dict[str, Any]:
         "status": job.status,
         "error": job.error,
         "outcome": outcome_of(job),
-        "verdict": job.verdict.detail if job.verdict else None,
+        "verdict": job.fault.detail if job.fault else None,
         "unopened": job.unopened,
         "open": not job.over,
         "latency_ms": milliseconds(job.latency),

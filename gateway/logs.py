@@ -128,8 +128,8 @@ def _log_job(logger: logging.Logger, level: int, job: Job, env: Environment) -> 
     outcome = job.error or fields["outcome"]
     if job.carrier and not job.error:
         outcome += f" via {fields['upstream']} in {fields['latency_ms']} ms, {job.bytes} bytes"
-    if job.verdict:
-        outcome += f"; {job.verdict.detail}"
+    if job.fault:
+        outcome += f"; {job.fault.detail}"
     if job.unopened:
         outcome += f"; left unopened: {job.unopened}"
     if job.error and job.attempts and (last := job.attempts[-1].failure) and last.detail not in job.error:

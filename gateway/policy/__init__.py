@@ -17,5 +17,9 @@ carrier    the attempt whose answer the client was given
 pin        the upstream that a session keeps. The session is settled once a site has answered through it
 exit       the address that a site sees. `attempt.exit` holds the digits that choose one at a vendor
 pace       the gap that each exit leaves between its requests to a site, as learned from 429s
+sign       something notable about a result: a fault, which may have cost the client its page, or an anomaly
+forgiven   of a fault: its upstream's next result was a usual one
+distrusted of an upstream: it is cooling for its faults or for a wrong answer, on one site or on all
+visitor    one decrypted connection of a client, with what it has shown about its logins
 login      a session that no client has named, recognised by a cookie or by `Authorization`
 """

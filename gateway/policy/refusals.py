@@ -21,7 +21,7 @@ from gateway.policy.model.pace import Pace, Quota, Slowdown
 
 ENOUGH = 3  # After this many refusals in a row, the URL itself is suspected.
 ENOUGH_IF_ONCE_SERVED = 15
-MAX_SPARED = 16  # With this many URLs refused and no page between, the site is taken at its word.
+MAX_IN_DOUBT = 16  # With this many URLs refused and no page between, the site is taken at its word.
 SHORT_PAUSE = 5.0  # A `Retry-After` up to this long may stop the whole site.
 MAX_URLS, MAX_REFUSALS = 20_000, 64
 JUST_SERVED = 1.0  # A site that served a page within this long is not refusing every URL.
@@ -43,7 +43,7 @@ class _Url:
     refusals: deque[_Refusal] = field(default_factory=partial(deque, maxlen=MAX_REFUSALS))
     pages_before: int = 0  # the site's count at the first of them
     exit_serves_others: bool = False  # One that has refused it has served another URL, just before or after.
-    put_off: Attempt | None = None  # a 429 that has not slowed the site down yet
+    deferred: Attempt | None = None  # a 429 that has not slowed the site down yet
     held_until: float = -inf
     is_at_fault: bool = False
 
@@ -70,7 +70,7 @@ class Refusals:
 
     def admit(self, job: Job) -> None:
         if self._urls and (url := self._urls.get(job.url)) and not url.is_at_fault:
-            job.back_off(url.held_until)
+            job.not_before = url.held_until
 
     def refused(self, job: Job, attempt: Attempt, block: Failure, now: float) -> bool:
         """Returns whether the job should have another attempt."""
@@ -86,14 +86,14 @@ class Refusals:
         is_retried = self._may_retry(job, url, now)
         # An endpoint is blocked only once new connections have not helped.
         has_other_exits = not attempt.paced and (is_retried or (url.is_suspect and site.pace.pages))
-        is_spared = not has_other_exits and self._would_shut_site(job, attempt, block, url)
-        if is_spared:
+        keeps_last_exit = not has_other_exits and self._would_shut_site(job, attempt, block, url)
+        if keeps_last_exit:
             url.held_until, is_retried = now + (block.retry_after or 0), False
         elif (is_banned or block.retry_after is not None) and not has_other_exits:
             self._attribution.blocked(site, attempt.upstream, block, attempt.began)
         if job.login and session and not session.first_site:
             self._sessions.unpin(session)  # It has no address to lose yet, and no client to report for it.
-        if (is_spared or url.is_suspect) and not is_retried:
+        if (keeps_last_exit or url.is_suspect) and not is_retried:
             self._in_doubt.setdefault(site, set()).add(url)
         return is_retried
 
@@ -105,8 +105,8 @@ class Refusals:
         if job.site.pace.quota:
             self._confirm_quota(job, job.site.pace, job.site.pace.quota)
         if self._urls and (url := self._urls.get(job.url)):
-            if url.put_off:
-                self._pacing.refused(job.site, url.put_off, now)
+            if url.deferred:
+                self._pacing.refused(job.site, url.deferred, now)
             self._forget(job.url)
             self._urls[job.url] = _Url(job.site, was_served=True)
         for url in self._in_doubt.pop(job.site, ()) if self._in_doubt else ():
@@ -129,22 +129,22 @@ class Refusals:
             self._pacing.hold(site, attempt, block.retry_after, now)
         if not site.rule.means_slower(block.status) or (exit and self._pacing.is_banned(exit, attempt, now)):
             if exit:
-                self._pacing.excuse(site, exit, exit.slowdown)
+                self._pacing.undo(site, exit, exit.slowdown)
             return True
         pace = site.pace
         pace.in_a_row, pace.refused_at = pace.in_a_row + 1 if pace.refused_at >= pace.served_at else 1, now
-        is_put_off = _may_be_another_bad_url(url, now)
+        is_deferred = _may_be_another_bad_url(url, now)
         # While other URLs are served, this one's second 429 says more about it than about the pace.
         is_repeat = pace.pages > url.pages_before and not url.was_served
         if exit:
             job.allow_again(attempt.upstream)
-            if is_put_off:
-                url.put_off = attempt
+            if is_deferred:
+                url.deferred = attempt
             elif not (url.is_suspect or is_repeat):
                 url.refusals[-1].slowdown = self._pacing.refused(site, attempt, now)
         else:
             url.refusals[-1].slowdown = self._pacing.refused_endpoint(job, attempt, len(url.refusals), now)
-        if not (is_put_off or attempt.upstream.spec.rotating):
+        if not (is_deferred or attempt.upstream.spec.rotating):
             _back_off(job, block, block.retry_after if exit else None, now)
         return exit is None  # An exit that is used only once cannot be asked more slowly.
 
@@ -152,7 +152,7 @@ class Refusals:
         """Whether a long `Retry-After` that may be about the URL would block the site's last exit."""
         doubted = len(self._in_doubt.get(job.site, ()))
         if job.site.rule.retry_blocked:  # Our own retries may be what has blocked the other exits.
-            may_be_at_fault = (len(url.refusals) > 1 or doubted > 0) and doubted < MAX_SPARED
+            may_be_at_fault = (len(url.refusals) > 1 or doubted > 0) and doubted < MAX_IN_DOUBT
         else:
             may_be_at_fault = len(url.refusals) > 1 and url.exit_serves_others and not url.was_served
         is_long = (block.retry_after or 0) > SHORT_PAUSE
@@ -168,8 +168,8 @@ class Refusals:
     def _decide(self, url: _Url) -> None:
         """Exits that have served nothing may all be banned, so one of them is let back to show it."""
         for refusal in url.refusals if url.exit_serves_others else [url.refusals[0]]:
-            self._attribution.blocks.forgive(url.site.name, refusal.attempt.upstream.id)
-            self._pacing.excuse(url.site, refusal.attempt.paced, refusal.slowdown)
+            self._attribution.blocks.undo(url.site.name, refusal.attempt.upstream.id)
+            self._pacing.undo(url.site, refusal.attempt.paced, refusal.slowdown)
         if url.exit_serves_others:
             url.is_at_fault = True
             url.site.pace.bad_urls += 1
@@ -205,4 +205,4 @@ def _back_off(job: Job, block: Failure, retry_after: float | None, now: float) -
     if refusals > 1:
         pace = job.site.pace
         wait = max(FIRST_BACKOFF, min(pace.gap, 1), 2 * (pace.next_at - now)) * 2 ** (refusals - 2)
-        job.back_off(now + (retry_after if retry_after and refusals >= ENOUGH else wait))
+        job.not_before = now + (retry_after if retry_after and refusals >= ENOUGH else wait)

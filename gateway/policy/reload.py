@@ -43,7 +43,7 @@ class Reload:
                 past = pool.snapshot(id)
                 upstream = pool.add(id, spec, self.spending.meter(spec.pool), past)
                 cooldowns.set(upstream, past.health, announce=False)
-                self.attribution.network.end_outage()  # A new upstream deserves a try.
+                self.attribution.network.outage = None  # A new upstream deserves a try.
                 if disabled and (former := disabled.get(spec.endpoint_id)):
                     replaced.append(former.pop())
                     cooldowns.disable(upstream)

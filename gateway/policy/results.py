@@ -66,9 +66,8 @@ class Results:
 
     def lagged(self, job: Job, attempt: Attempt, transfer: Transfer) -> bool:
         """Whether a tunnel is overdue now. A slow upstream would get many more before it is judged."""
-        self.limits.set_late(
-            attempt, signs.is_lagging(transfer, job.site, self.env.clock() - job.site.late_after / 2)
-        )
+        since = self.env.clock() - job.site.late_after / 2
+        self.limits.set_late(attempt, signs.is_lagging(transfer, job.site, since))
         return attempt.late
 
     def transferred(self, job: Job, attempt: Attempt, transfer: Transfer | None) -> None:

@@ -67,7 +67,7 @@ class Fetch:
                     raise
                 if self.client.caller.eof:
                     await self.client.check_is_waiting()
-                    job.note_half_closed()
+                    job.half_closed = True
         except Refused as refused:
             if self._last_block:
                 return self._last_block  # The site's own answer tells the client more than our error would.

@@ -104,7 +104,7 @@ class Queue:
         if len(line.waiters) == 1:
             self._serve(line)
         else:
-            job.note_queued()
+            job.queued = True
         try:
             return await turn
         except asyncio.CancelledError:
@@ -177,7 +177,7 @@ class Queue:
             elif self._engine.waiting.needs(job) != (line.resource, line.need):
                 self._sleep(self._join(job, self._leave(job)), picked)
             else:
-                job.note_queued()
+                job.queued = True
                 self._sleep(line, picked)
                 self._make_room(job)
                 return

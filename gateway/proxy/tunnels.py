@@ -113,6 +113,6 @@ def _matches(wanted: CloseTunnels, job: Job, upstream: Upstream) -> bool:
         and wanted.session in (None, job.session.name if job.session else "")
         and wanted.site in (None, job.site.name)
         and wanted.request in (None, job.id)
-        and (job.verdict is not None or not wanted.only_broken)
+        and (job.fault is not None or not wanted.only_broken)
         and wanted.pool in (None, upstream.spec.pool)
     )

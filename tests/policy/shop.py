@@ -80,7 +80,7 @@ class Shop:
         job.url = 1 + self.url(next(self._order))
         self._queues[bench].append(job)
         if len(self._queues[bench]) > 1:
-            job.note_queued()
+            job.queued = True
         else:
             self._serve(bench)
 

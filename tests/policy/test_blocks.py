@@ -142,11 +142,11 @@ def test_a_refusal_gives_the_first_wait_that_still_holds(bench):
 
 def test_only_the_sites_own_block_can_be_forgiven(bench):
     first, second = bench.upstreams
-    bench.engine.blocks.forgive("site.test", first.id)
+    bench.engine.blocks.undo("site.test", first.id)
     refuse(bench)
     bench.block(second)
     for upstream in first, second:
-        bench.engine.blocks.forgive("site.test", upstream.id)
+        bench.engine.blocks.undo("site.test", upstream.id)
     assert list(bench.engine.blocks.by_site["site.test"]) == [first.id]
 
 

@@ -145,7 +145,7 @@ def test_which_refusals_show_a_cap(connections, kind, details, cap):
     _, requests, vendor = busy(connections, 1)
     for request in requests[-3:]:
         request.fail(kind, **details)
-    assert (vendor.cap, vendor.is_wary) == (cap, cap < inf)
+    assert (vendor.cap, vendor.has_throttled) == (cap, cap < inf)
 
 
 def test_a_slow_site_is_up_from_its_answer_on():

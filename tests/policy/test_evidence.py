@@ -74,8 +74,8 @@ def test_a_new_site_is_taken_to_be_like_other_new_ones_and_a_known_one_is_not():
     for n, upstream in enumerate(bench.upstreams[3:20]):
         give(bench, 403, [upstream], f"{n}.test")
     give(bench, None, bench.upstreams[20:21] * 20, "known.test")
-    assert give(bench, 403, bench.upstreams[21:22], "new.test").job.verdict is None
-    assert give(bench, 403, bench.upstreams[22:23], "known.test").job.verdict
+    assert give(bench, 403, bench.upstreams[21:22], "new.test").job.fault is None
+    assert give(bench, 403, bench.upstreams[22:23], "known.test").job.fault
 
 
 def test_a_page_from_a_known_site_is_no_witness_for_a_new_one(bench):
@@ -118,7 +118,7 @@ def test_one_oddity_is_a_doubt_but_no_reason_to_ask(bench, user):
     assert not give(bench, None, [first] * 2, user=user).upstream.is_in_doubt
 
 
-def test_oddities_do_not_count_against_one_that_cannot_be_asked_about_them():
+def test_anomalies_do_not_count_against_one_that_cannot_be_asked_about_them():
     bench = known(rotating=True)
     assert not give(bench, 302, bench.upstreams[:1]).upstream.is_in_doubt
 
@@ -156,7 +156,7 @@ def test_the_faults_of_a_rotating_or_leased_upstream_only_lower_its_rank(options
 
 def test_the_reason_counts_the_faults_that_it_rests_on(bench):
     fault(bench)
-    assert "as in 1 of its latest results on 1.test" in fault(bench, host="1.test").job.verdict.detail
+    assert "as in 1 of its latest results on 1.test" in fault(bench, host="1.test").job.fault.detail
     first = fault(bench).upstream
     assert ("as in 3 of its latest results on 2 sites" in first.health.detail, first.score.failures) == (
         True,
@@ -326,7 +326,7 @@ def test_a_sessions_fault_is_not_counted_with_the_evidence_from_other_jobs():
         bench.prove(host=host)
     broken, peer = bench.upstreams[:2]
     bench.pin("a", broken)
-    assert bench.start(user="session-a", host="b.test").page(403).job.verdict
+    assert bench.start(user="session-a", host="b.test").page(403).job.fault
     for _ in range(3):
         bench.start(broken).page(502)
         bench.start(peer).page()

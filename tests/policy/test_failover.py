@@ -272,4 +272,4 @@ def test_an_error_page_that_peers_do_not_give_is_a_strike_through_a_priced_upstr
     for _ in range(10):
         bench.start(next(upstream for upstream in bench.upstreams if upstream is not pinned)).page()
     job = bench.start(**SESSION).page(502).job
-    assert (job.verdict.kind, job.session.failover.strikes) == (Kind.BAD_RESULTS, 1)
+    assert (job.fault.kind, job.session.failover.strikes) == (Kind.BAD_RESULTS, 1)

@@ -327,7 +327,7 @@ def test_with_retries_the_last_exit_is_spared_for_a_run_of_urls_but_not_for_ever
         bench.wait(2)
         is_retried(bench.start(bench.upstreams[1 - blocked(bench)[0]], url=100 + spared), 429, 60)
         spared += len(blocked(bench)) == 1
-    assert spared == refusals.MAX_SPARED
+    assert spared == refusals.MAX_IN_DOUBT
 
 
 @pytest.mark.parametrize("retry", [True, False])

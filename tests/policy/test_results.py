@@ -44,7 +44,7 @@ def test_a_sessions_tunnel_is_judged_later(bench):
 
 
 def test_a_tunnel_that_is_cut_says_how_it_compares_with_its_peers_if_it_has_some(bench):
-    assert "of its peers' results" in start(bench).transfer(received=0, cut=True).job.verdict.detail
+    assert "of its peers' results" in start(bench).transfer(received=0, cut=True).job.fault.detail
 
 
 def test_with_no_peer_a_tunnel_that_is_cut_after_a_page_has_served():
@@ -70,7 +70,7 @@ def test_wrong_pages_do_not_move_a_session(bench):
         bench.start(bench.upstreams[1]).page(size=9000)
         request = bench.start(user="session-a").page(502)
         assert request.upstream is bench.upstreams[0]
-        assert request.job.verdict
+        assert request.job.fault
 
 
 def test_an_upstream_that_is_late_with_a_broken_tunnel_stays_late_until_that_closes(bench):

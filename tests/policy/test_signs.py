@@ -36,7 +36,7 @@ def after(result):
         (Page(204, 0, 1), Page(200, 1000, 1), (0, 0)),
     ],
 )
-def test_the_faults_and_oddities_of_a_page(first, page, found):
+def test_the_faults_and_anomalies_of_a_page(first, page, found):
     request = after(lambda request: request.engine.results.delivered(request.job, request.attempt, first))
     assert tuple(map(len, signs.of_page(page, request.attempt, request.job))) == found
 
@@ -114,5 +114,5 @@ def test_an_upstreams_last_page_is_notable_for_another_address_unless_its_peers_
         if result:
             bench.engine.results.delivered(request.job, request.attempt, result)
     request = bench.start(upstream)
-    faults, oddities = signs.of_page(page, request.attempt, request.job)
-    assert [sign.endswith(found) for sign in faults + oddities] == ([True] if found else [])
+    faults, anomalies = signs.of_page(page, request.attempt, request.job)
+    assert [sign.endswith(found) for sign in faults + anomalies] == ([True] if found else [])

@@ -350,11 +350,11 @@ def test_a_quota_is_not_confirmed_by_a_later_refusal_nor_after_a_later_429(statu
 
 def test_probing_regains_its_speed_with_each_429_that_was_no_quotas():
     bench = warm(gap=1)
-    bench.pace_of().patience = 100
+    bench.pace_of().probe_slowness = 100
     ask(bench, status=429)
     bench.wait(1)
     ask(bench, 1)
-    assert bench.pace_of().patience == approx(98)
+    assert bench.pace_of().probe_slowness == approx(98)
 
 
 @pytest.mark.parametrize(

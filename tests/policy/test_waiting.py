@@ -154,9 +154,9 @@ def test_a_close_is_taken_for_a_half_close_until_the_job_has_queued_or_is_a_seco
     bench = Bench(specs(1))
     job = bench.job(client=SimpleNamespace(eof=eof))
     if queued:
-        job.note_queued()
+        job.queued = True
     assert job.is_abandoned(bench.now + age) != wanted
-    job.note_half_closed()
+    job.half_closed = True
     assert not job.is_abandoned(bench.now + age)
 
 

@@ -578,7 +578,7 @@ async def test_one_failed_opening_is_charged_once_however_many_wait_for_it(world
     upstream.next_replies.append(b"HTTP/1.1 503 No\r\n\r\n")
     client = await http2_client(world, gateway, site.port, "session-a")
     assert {reply.status for reply in await asyncio.gather(*(client.get() for _ in range(30)))} == {200}
-    assert not any(upstream.vendor.is_wary for upstream in gateway.pool.upstreams.values())
+    assert not any(upstream.vendor.has_throttled for upstream in gateway.pool.upstreams.values())
 
 
 async def test_one_cut_connection_is_one_fault(world):

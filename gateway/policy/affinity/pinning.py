@@ -56,7 +56,7 @@ class Pinning:
     def pick(self, job: Job, session: Session, now: float) -> Attempt | Wait | Claim:
         if unanswered := session.failover.unanswered:
             self._judge_unanswered(job, session, *unanswered, now)
-        if _predates_recovery(job, session.failover):
+        if session.failover.failure and _predates_recovery(job, session.failover):
             self.sessions.clear_failover(session)
         pinned = self._find_pin(job, session, now)
         if isinstance(pinned, Wait):
@@ -125,7 +125,7 @@ class Pinning:
 
     def _find_pin(self, job: Job, session: Session, now: float) -> Upstream | Wait:
         """The session's upstream. It is given another if that is lost, or has failed before it settled."""
-        pinned, failover = self.pool.upstreams.get(session.pin.upstream or ""), session.failover
+        pinned, failover = self.sessions.upstream_of(session.pin), session.failover
         if failover.strikes and not session.first_site:
             if any(_may_yet_answer(job, attempt, now) for attempt in failover.running):
                 return Wait(now + POLL)  # One of those could still settle it where it is.
@@ -183,11 +183,11 @@ class Pinning:
     ) -> Attempt | Wait:
         failover, limits = session.failover, self.search.limits
         failover.candidate_goes_first = False
-        id, exit = failover.candidate or Pin()
-        upstream = self.pool.upstreams.get(id or "")
+        candidate = failover.candidate or Pin()
+        upstream = self.sessions.upstream_of(candidate)
         is_usable = upstream and upstream.standing is not Standing.WITHHELD
         if upstream and is_usable and (upstream is pinned or limits.admits(job, upstream, now)):
-            return limits.begin_on(job, upstream, exit, now)
+            return limits.begin_on(job, upstream, candidate.exit, now)
         exit = self.env.new_exit()
         if pinned.spec.rotating and not failure.is_upstreams_own:
             failover.candidate = Pin(pinned.id, exit)
@@ -252,9 +252,8 @@ def _did_better(attempt: Attempt, failover: Failover) -> bool:
 
 def _predates_recovery(job: Job, failover: Failover) -> bool:
     """Whether the pin's failures may be those of an outage of the site, which has since ended."""
-    if failover.failure is None or failover.failure.is_upstreams_own:
-        return False
-    return failover.struck_at <= job.site.recovered_at
+    assert failover.failure
+    return not failover.failure.is_upstreams_own and failover.struck_at <= job.site.recovered_at
 
 
 def _may_yet_answer(job: Job, attempt: Attempt, now: float) -> bool:

@@ -35,7 +35,7 @@ class Reports:
         """`current` means that the blocked request is known to have begun after the last report."""
         site, session, now = self.sites.of(host), self.sessions.find(name), self.env.clock()
         session = self.sessions.by_name.get((session.side_sessions or {}).get(site.name, ""), session)
-        upstream = self.pool.upstreams.get(session.pin.upstream or "")
+        upstream = self.sessions.upstream_of(session.pin)
         is_unvisited = session.visited is not None and site.name not in session.visited
         if upstream is None or is_unvisited or (now < session.reports_from and not current):
             return Reported(site.name, None, False)

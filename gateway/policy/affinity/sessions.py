@@ -10,6 +10,7 @@ from gateway.policy.model.events import CloseTunnels, SessionChanged
 from gateway.policy.model.failures import Failure, Refused, printable
 from gateway.policy.model.job import Job
 from gateway.policy.model.session import MAX_SESSIONS, SAVE_EVERY, SESSION_LIFE, Failover, Pin, Session
+from gateway.policy.model.upstream import Upstream
 from gateway.policy.pool.upstreams import Pool
 
 MAX_STRICT = 100_000
@@ -39,13 +40,16 @@ class Sessions:
             raise Refused(404, f"unknown session '{printable(name, 60)}'")
         return self.by_name[name]
 
+    def upstream_of(self, pin: Pin) -> Upstream | None:
+        return self._pool.upstreams.get(pin.upstream or "")
+
     def join(self, job: Job, name: str) -> Session:
         session, site, strict = self._use(name, job.began), job.site.name, job.options.strict
         session.is_stored = not job.login
         if job.login and job.login.pin.upstream and not session.version:
             self.move(session, job.login.pin)
             session.first_site = site
-        pinned = self._pool.upstreams.get(session.pin.upstream or "")
+        pinned = self.upstream_of(session.pin)
         # A missing upstream may be in a list that has not been read yet.
         may_return = session.first_site and self._pool.awaited and not strict
         if not pinned.fits(job.filter) if pinned else may_return:
@@ -116,7 +120,7 @@ class Sessions:
 
     def unpin(self, session: Session, *, reported: bool = False) -> None:
         """The session should have another address next time."""
-        now, pinned = self._env.clock(), self._pool.upstreams.get(session.pin.upstream or "")
+        now, pinned = self._env.clock(), self.upstream_of(session.pin)
         if pinned and not pinned.spec.rotating:
             left = self._pool.sharing_exit(pinned)
             session.avoid = (*(id for id in session.avoid if id not in left), *left)[-MAX_AVOIDED:]

@@ -45,7 +45,7 @@ class Caps:
             vendor.doubted_at = now
         if not is_throttle and not (shows_cap and is_repeated):
             return failure
-        is_first, vendor.refused_at = not vendor.is_wary, now
+        is_first, vendor.refused_at = not vendor.has_throttled, now
         self._throttled.add(vendor)
         if is_first:
             self._env.emit(Throttled())

@@ -34,12 +34,11 @@ class Limits:
 
     def has_room(self, job: Job, upstream: Upstream, now: float) -> bool:
         """False when it is only busy, in which case `job.busy_until` says when to look again."""
-        limit = upstream.spec.max_connections
-        free_at = self._free_at(upstream.load, limit, now) if limit else now
-        if upstream.vendor.active >= upstream.vendor.cap:
-            free_at = now + RECHECK
-        if (load := self._on_site.get((job.site.name, upstream.id))) and job.site.rule.has_limits:
-            free_at = max(free_at, self._free_at(load, job.site.rule.max_connections, now))
+        load = self._on_site.get((job.site.name, upstream.id))
+        is_limited = load or upstream.spec.max_connections or upstream.vendor.cap < inf
+        free_at = now + RECHECK if is_limited and self.is_full(job, upstream) else now
+        if load and job.site.rule.has_limits:
+            free_at = max(free_at, load.next_at)
         if job.site.pace.gap and job.url:
             free_at = max(free_at, self._pacing.free_at(job, upstream))
         if upstream.account and upstream.account.logins:
@@ -50,10 +49,12 @@ class Limits:
 
     def is_full(self, job: Job, upstream: Upstream) -> bool:
         """Whether closing a connection to the job's site through the upstream would make room."""
-        on_site = self._on_site.get((job.site.name, upstream.id), Load())
+        on_site = self._on_site.get((job.site.name, upstream.id))
         limits = (upstream.load, upstream.spec.max_connections), (on_site, job.site.rule.max_connections)
-        is_at_limit = any(limit and load.active >= self._env.share_of(limit) for load, limit in limits)
-        return is_at_limit or upstream.vendor.active >= upstream.vendor.cap
+        for load, limit in limits:
+            if load and limit and load.active >= self._env.share_of(limit):
+                return True
+        return upstream.vendor.active >= upstream.vendor.cap
 
     def in_the_way_of(self, upstream: Upstream) -> Load | None:
         """The limit that one more connection through the upstream would break, unless an idle one closes."""
@@ -61,10 +62,6 @@ class Limits:
         if limit and load.active + load.idle > self._env.share_of(limit):
             return load
         return vendor if vendor.active + vendor.idle > vendor.cap else None
-
-    def _free_at(self, load: Load, limit: int | None, now: float) -> float:
-        is_full = limit and load.active >= self._env.share_of(limit)
-        return max(load.next_at, now + RECHECK if is_full else now)
 
     def begin(self, job: Job, upstream: Upstream, role: Role = Role.ORDINARY, exit: str = "") -> Attempt:
         env, site, account, now = self._env, job.site, upstream.account, self._env.clock()
@@ -107,14 +104,12 @@ class Limits:
         if upstream.health.until and upstream.health.reason == Kind.PROXY_THROTTLED:
             return Wait(upstream.health.until)
         if self._pacing.held and now < (until := self._pacing.held.get((job.site.name, upstream, exit), now)):
-            job.back_off(until)
+            job.not_before = until
             return job.wait_for_site(now)
-        job.stop_waiting()
-        return (
-            self.begin(job, upstream, exit=exit)
-            if self.has_room(job, upstream, now)
-            else Wait(job.busy_until)
-        )
+        job.busy_until = inf
+        if not self.has_room(job, upstream, now):
+            return Wait(job.busy_until)
+        return self.begin(job, upstream, exit=exit)
 
     def sent(self, job: Job, attempt: Attempt, now: float) -> None:
         """A request is on its way. Gaps run from here, since it may have had to wait for its connection."""

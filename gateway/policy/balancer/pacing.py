@@ -2,7 +2,7 @@
 
 A 429 lengthens the gap between an exit's requests, and more so after others lately. Pages shorten
 it, slowly at first and then faster, so a limit that is raised is soon found. Exits that all went equally fast
-would all be refused at once, so one of them leads, and usually meets the limit alone.
+would all be refused at once, so one goes a little quicker, and usually meets the limit alone.
 """
 
 from collections import OrderedDict
@@ -25,7 +25,13 @@ BLIND_STEP = 1.35  # of the gap, when no pages at that gap say how far off it is
 RECENT = 80  # pages
 TAKE_BACK = 0.4  # A large step may have gone too far, so probing starts sooner after it.
 PROBE_PAGES, PROBE_SECONDS = 360, 2.0  # Probing takes at least both of these to get to full speed.
-FULL_POOL = 30  # A smaller one takes smaller steps, and its leader is less far ahead.
+FULL_SPEED = 2  # Each step of probing then takes this many times its progress off the gap.
+QUOTA_SLOWNESS = 8  # Probing is this many times slower for each second that a quota made us wait.
+SLOWNESS_KEPT = 0.98  # of that, after a 429 that was not a quota's
+FULL_POOL = 30  # A smaller one takes smaller steps, and its quickest exit is less far ahead.
+SMALLEST_SIZE = 1 / 3  # No pool counts as less than this share of a full one.
+MOST_OVER_MEASURED = 2  # A 429 makes the gap at most this many times the refused exit's own.
+TIMER_ERROR = 0.005
 SPREAD = 0.98  # Exits take their turns evenly over this share of the gap, so that few are refused at once.
 HALF_LIFE = 1800.0  # of the gap, whatever the traffic
 SHORTEST_GAP, SHORTEST_REST, LONGEST_PAUSE = 0.001, 0.1, 1.0
@@ -51,7 +57,7 @@ class Pacing:
         pace = job.site.pace
         if (exit := pace.exits.get(_key(job, upstream, job.session.pin.exit if job.session else ""))) is None:
             return 0.0
-        free_at = exit.sent_at + (pace.gap / _lead(pace) if exit is pace.leader else pace.gap)
+        free_at = exit.sent_at + (pace.gap / _head_start(pace) if exit is pace.quickest else pace.gap)
         if exit.refusals:
             rest = max(pace.gap, SHORTEST_REST) * 2 ** (exit.refusals - 1)
             free_at = max(free_at, exit.refused_at + rest)
@@ -71,7 +77,7 @@ class Pacing:
         if pace.gap:
             attempt.gap, exit.was_held = pace.gap, job.queued or idle < HELD * pace.gap
             spacing = SPREAD * pace.gap / len(pace.exits)
-            late = 2 * spacing + 0.005  # Turns that timers have made this late are made up for.
+            late = 2 * spacing + TIMER_ERROR  # Turns that are this late are made up for.
             pace.next_at = max(pace.next_at, now - late) + max(spacing, _pause(pace))
 
     def _add(self, pace: Pace, key: Hashable, now: float) -> ExitPace:
@@ -104,16 +110,21 @@ class Pacing:
         pace.gap *= _left_after(now - max(pace.served_at, pace.slowed_at))
         if exit.was_held:  # Only a page that waited for its turn shows that the gap is long enough.
             # A limit takes a few pages from each exit to show, however long the gap is.
-            seconds = min(pace.gap / pace.patience, PROBE_SECONDS / 2) / max(1, len(pace.exits))
+            seconds = min(pace.gap / pace.probe_slowness, PROBE_SECONDS / 2) / max(1, len(pace.exits))
             progress = min(1 / PROBE_PAGES, seconds / PROBE_SECONDS)
             pace.progress = min(1, pace.progress + progress)
-            pace.gap *= 1 - progress * (TAKE_BACK * _step(pace, pace.refusals) + 2 * pace.progress**2)
+            pace.gap *= 1 - progress * (
+                TAKE_BACK * _step(pace, pace.refusals) + FULL_SPEED * pace.progress**2
+            )
         if pace.gap < SHORTEST_GAP:
             self._forget(site)
 
     def confirm_quota(self, pace: Pace, quota: Quota) -> None:
         """Spread it over the time that it lasted. Its 429s come that late, so probing must be slow."""
-        pace.gap, pace.patience = (1 + STEP) * quota.gap, max(pace.patience, 8 * quota.wait)
+        pace.gap, pace.probe_slowness = (
+            (1 + STEP) * quota.gap,
+            max(pace.probe_slowness, QUOTA_SLOWNESS * quota.wait),
+        )
         pace.quota, pace.refusals = None, 0.0
 
     def is_banned(self, exit: ExitPace, attempt: Attempt, now: float) -> bool:
@@ -133,7 +144,7 @@ class Pacing:
             return None
         if is_first or pace.served_at < exit.refused_at:
             slowdown = self._slow_down(site, _longer_gap(pace, exit, attempt, now), now)
-            pace.leader = exit
+            pace.quickest = exit
         else:
             exit.refusals = min(exit.refusals + 1, MAX_RESTS)
         if is_first:
@@ -168,7 +179,7 @@ class Pacing:
         self._env.emit(PaceChanged(site.name, pace.gap))
         return Slowdown(pace.gap / old)
 
-    def excuse(self, site: Site, exit: ExitPace | None, slowdown: Slowdown | None) -> None:
+    def undo(self, site: Site, exit: ExitPace | None, slowdown: Slowdown | None) -> None:
         """The exit's refusals were not about the pace, so the slowdown that they caused is undone."""
         pace = site.pace
         if exit:
@@ -194,7 +205,8 @@ class Pacing:
 
     def _forget(self, site: Site) -> None:
         pace = site.pace
-        pace.gap, pace.refused_since, pace.refusals, pace.patience, pace.slowdowns = 0.0, None, 0.0, 1.0, 0
+        pace.gap, pace.probe_slowness = 0.0, 1.0
+        pace.refused_since, pace.refusals, pace.slowdowns = None, 0.0, 0
         if pace.lone and pace.lone.gap:
             lone.release(pace.lone)
         self._env.emit(PaceChanged(site.name, 0.0))
@@ -209,20 +221,20 @@ def _longer_gap(pace: Pace, exit: ExitPace, attempt: Attempt, now: float) -> flo
     if not attempt.gap:
         return BLIND_STEP * (allowed if is_measured else max(allowed, attempt.answer_time))
     # An exit that was much quicker used up a quota earlier, which says nothing against this gap.
-    return min(attempt.gap * (1 + _step(pace, pace.refusals + 1)), 2 * allowed)
+    return min(attempt.gap * (1 + _step(pace, pace.refusals + 1)), MOST_OVER_MEASURED * allowed)
 
 
 def _size(pace: Pace) -> float:
     """A small pool has few requests under way, so it can afford to find its gap in small steps."""
-    return min(max(len(pace.exits) / FULL_POOL, 1 / 3), 1)
+    return min(max(len(pace.exits) / FULL_POOL, SMALLEST_SIZE), 1)
 
 
 def _step(pace: Pace, refusals: float) -> float:
     return min(STEP * refusals, MAX_STEP * _size(pace))
 
 
-def _lead(pace: Pace) -> float:
-    """The leader is furthest ahead when the gap is least sure: in quick probing, and after many 429s."""
+def _head_start(pace: Pace) -> float:
+    """The quickest exit leads most when the gap is least sure: in quick probing, and after many 429s."""
     doubt = pace.progress**2 + _step(pace, max(0, pace.refusals - 1))
     return 1 + doubt * min(1, (len(pace.exits) - 1) / FULL_POOL)
 
@@ -240,7 +252,7 @@ def _resume(pace: Pace, exit: ExitPace, attempt: Attempt, wait: float, now: floa
     if wait > QUOTA_WAIT and exit.served >= MEASURED:
         pace.gap, pace.quota = pace.first_gap, Quota(_allowed(exit, attempt), wait, now)
     else:
-        pace.patience = max(1, 0.98 * pace.patience)
+        pace.probe_slowness = max(1, SLOWNESS_KEPT * pace.probe_slowness)
     pace.refused_since = None
 
 

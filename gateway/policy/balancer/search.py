@@ -51,7 +51,7 @@ class Search:
         view = self.indexes.view_for(job)
         if self.network.outage and not self._may_resort(job, now):
             raise Refused(503, "no upstream can be reached: perhaps our own network is down", LAST_RESORT_GAP)
-        job.stop_waiting()
+        job.busy_until = inf
         for tier in view.tiers:
             if choice := choose(job, tier, now):
                 if self.network.outage:

@@ -65,7 +65,7 @@ class Standby:
         return attempt.began + max(EARLIEST_HEDGE, usual * (1.5 if attempt.upstream.may_rotate else 3))
 
     def may_hold(self, upstream: Upstream) -> bool:
-        return upstream.standing is Standing.READY and not upstream.vendor.is_wary
+        return upstream.standing is Standing.READY and not upstream.vendor.has_throttled
 
     def adopt(self, job: Job, upstream: Upstream) -> Attempt | None:
         """The attempt for a standby through this upstream, if the job may still use that."""

@@ -96,9 +96,8 @@ class Attribution:
 
     def _login_failed(self, attempt: Attempt, failure: Failure) -> None:
         """However a paused account's probe fails, the vendor may have counted it, so the pause goes on."""
-        if (account := attempt.upstream.account) and (
-            cause := self.accounts.failed(account, attempt, failure)
-        ):
+        account = attempt.upstream.account
+        if account and (cause := self.accounts.failed(account, attempt, failure)):
             self.accounts.pause(account, attempt, cause)
 
     def resolve(self, job: Job) -> None:
@@ -149,9 +148,8 @@ class Attribution:
         The upstream cools on their site, or everywhere if they came from several. A probe needs only one.
         """
         upstream, block = attempt.upstream, self.blocks.get(site.name, attempt.upstream.id)
-        if (
-            verdict.was_slow or not verdict.is_evidence
-        ):  # Each slow one holds up a client, so they must be rare.
+        # Each slow one holds up a client, so they must be rare.
+        if verdict.was_slow or not verdict.is_evidence:
             self.scores.demote(upstream)
         if not verdict.is_evidence:
             return

@@ -86,5 +86,5 @@ def _move_rates(baseline: Baseline, signs: Signs) -> None:
             rates[sign] = rate * (1 - step)
         else:
             del rates[sign]
-    for sign in signs.faults + signs.oddities:
+    for sign in signs.faults + signs.anomalies:
         rates[sign] = rates.get(sign, 0) + step

@@ -77,7 +77,7 @@ class Blocks(Breakers[Block]):
                 ended = block.health._replace(state=State.ELIGIBLE, since=attempt.began, until=None)
                 self.succeed(block, attempt.began, ended)
 
-    def forgive(self, site: str, upstream_id: str) -> None:
+    def undo(self, site: str, upstream_id: str) -> None:
         """The site's refusal was not about this upstream."""
         if (block := self.get(site, upstream_id)) and block.health.reason == Kind.TARGET_BLOCKED:
             self.set(block, HEALTHY)

@@ -34,16 +34,13 @@ class Network:
 
     def connected(self, now: float) -> None:
         if self.outage:
-            self.end_outage()
+            self.outage = None
             self._undo_cooldowns(self._pool.upstreams.values(), self._connected_at)
             self._env.emit(Notice("upstreams can be reached again: their charges are undone", warning=False))
         elif self._failing and self.is_failing():
             self._to_redial = set(self._failing)
         self._failing.clear()
         self._connected_at = now
-
-    def end_outage(self) -> None:
-        self.outage = None
 
     def to_sweep(self) -> list[Upstream]:
         if self.is_failing():

@@ -48,8 +48,8 @@ class Quality:
         evidence = trust.by_site.get(site.name, NO_EVIDENCE) if trust.by_site else NO_EVIDENCE
         is_trusted = not trust.suspicion and evidence is NO_EVIDENCE
         fault, weight = self._rarest(signs.faults, baseline) if signs.faults else ("", 0.0)
-        is_notable = weight or signs.oddities or (signs.faults and job.session)
-        if is_notable or trust.suspicion or self._questions.is_owed(upstream):
+        is_notable = weight or signs.anomalies or (signs.faults and job.session)
+        if is_notable or trust.suspicion or self._questions.needs_first_question(upstream):
             self._suspect(job, upstream, page, signs, now)
         if not weight:
             baselines.note_usual(baseline, attempt, now)
@@ -66,7 +66,7 @@ class Quality:
 
     def _suspect(self, job: Job, upstream: Upstream, page: Page | None, signs: Signs, now: float) -> None:
         trust = upstream.trust
-        notable = signs.faults + signs.oddities if self._questions.may_ask(upstream, now) else signs.faults
+        notable = signs.faults + signs.anomalies if self._questions.may_ask(upstream, now) else signs.faults
         # Broken upstreams that are favoured for their speed can make their own sign look common.
         weight = self._rarest(notable, job.site.baseline, COMMON_RATE)[1] if notable else 0.0
         if signs.faults and job.session:  # It may be alone on its site, with no peer to be compared with.
@@ -74,7 +74,7 @@ class Quality:
         trust.suspicion = max(0.0, min(SUSPECT, trust.suspicion + (weight or -USUAL_WEIGHT)))
         # Where we open TLS, the requests themselves show the certificate.
         is_verified = job.server_name or (job.site.rule.intercept and not (page or job.unopened))
-        if not is_verified and (trust.suspicion == SUSPECT or self._questions.is_owed(upstream)):
+        if not is_verified and (trust.suspicion == SUSPECT or self._questions.needs_first_question(upstream)):
             question = Question(job.site.name, job.host, job.port, page, job.session is not None)
             self._questions.suspect(upstream, question, now)
 

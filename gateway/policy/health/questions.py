@@ -30,7 +30,7 @@ class Questions:
     def may_ask(self, upstream: Upstream, now: float) -> bool:
         return is_free_to_ask(upstream) and now >= upstream.trust.asked_at + ASK_EVERY
 
-    def is_owed(self, upstream: Upstream) -> bool:
+    def needs_first_question(self, upstream: Upstream) -> bool:
         """Each upstream is asked once in a long public list, or if another has answered wrongly."""
         if upstream.trust.asked_at > -inf:
             return False

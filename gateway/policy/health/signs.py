@@ -16,43 +16,43 @@ SMALL = 64 * 1024  # This stands for a site's usual size until that is known.
 def of_page(page: Page, attempt: Attempt, job: Job) -> Signs:
     site, error = job.site, attempt.failure
     # No upstream can forge a page that came through our own TLS.
-    faults, oddities = NO_SIGNS if job.server_name else _of_content(page, attempt, site)
+    faults, anomalies = NO_SIGNS if job.server_name else _of_content(page, attempt, site)
     if page.status >= 400 and page.status not in MISSING and not (error and error.blame is Blame.BLOCK):
         faults += (f"answered {page.status}",)
     elif page.status >= 300 and page.status != 304:
-        oddities += (f"answered {page.status}",)
+        anomalies += (f"answered {page.status}",)
     if page.waited and page.waited > site.slow_after and page.size < 2 * (site.baseline.size.value or SMALL):
         faults += (TRICKLED,)
-    return Signs(faults, oddities) if faults or oddities else NO_SIGNS
+    return Signs(faults, anomalies) if faults or anomalies else NO_SIGNS
 
 
 def _of_content(page: Page, attempt: Attempt, site: Site) -> tuple[tuple[str, ...], tuple[str, ...]]:
     faults: tuple[str, ...] = ()
-    oddities, trust, size = _of_speed(attempt, site), attempt.upstream.trust, page.size
+    anomalies, trust, size = _of_speed(attempt, site), attempt.upstream.trust, page.size
     own, latest, usual_size = trust.last_page, site.baseline.last_page, site.baseline.size.value
     is_usual_size, usual_headers = usual_size / 2 < size < usual_size * 2, site.baseline.headers.value
     if page.status == 200:
         if usual_size and not is_usual_size:
-            oddities += ("gave a page of an unusual size",)
+            anomalies += ("gave a page of an unusual size",)
         if usual_headers and not usual_headers - 2 < page.headers < usual_headers + 2:
-            oddities += ("gave a page with an unusual number of headers",)
+            anomalies += ("gave a page with an unusual number of headers",)
         if latest and latest.url == page.url and latest.digest != page.digest:
-            oddities += ("gave another page than the last for the same URL",)
+            anomalies += ("gave another page than the last for the same URL",)
     if own and own.digest == page.digest and own.size == size > 0 and page.status < 300:
         # A page that shows the exit's address is the same on many sites too, but has the usual size.
         if not is_usual_size and site.name != trust.last_site:
             faults += ("gave the same page for another site",)
         elif page.url != own.url and (latest is own or not latest or latest.digest != page.digest):
-            oddities += ("gave the same page for another URL",)
-    return faults, oddities
+            anomalies += ("gave the same page for another URL",)
+    return faults, anomalies
 
 
 def of_transfer(transfer: Transfer, attempt: Attempt, site: Site, now: float) -> Signs:
     usual_size, usual_handshake = site.baseline.size.value or SMALL, site.baseline.handshake.value
     faults: tuple[str, ...] = ()
-    oddities = _of_speed(attempt, site)
+    anomalies = _of_speed(attempt, site)
     if usual_handshake and abs(transfer.handshake - usual_handshake) > 32:
-        oddities += ("gave a TLS handshake of an unusual size",)
+        anomalies += ("gave a TLS handshake of an unusual size",)
     if transfer.closed:
         if not transfer.received:
             faults += ("carried nothing after the TLS handshake",)
@@ -62,7 +62,7 @@ def of_transfer(transfer: Transfer, attempt: Attempt, site: Site, now: float) ->
             faults += (TRICKLED,)
     elif is_lagging(transfer, site, now - site.slow_after / 2):
         faults += (TRICKLED if transfer.is_in_pieces else SLOW,)
-    return Signs(faults, oddities) if faults or oddities else NO_SIGNS
+    return Signs(faults, anomalies) if faults or anomalies else NO_SIGNS
 
 
 def is_lagging(transfer: Transfer, site: Site, since: float) -> bool:

@@ -108,7 +108,7 @@ class Job:
     carrier: Attempt | None = None  # the attempt that the client was given
     over: bool = False
     outcome: Outcome | None = None
-    verdict: Failure | None = None  # how its result was worse than its upstream's peers'
+    fault: Failure | None = None  # how its result was worse than its upstream's peers'
     status: int | None = None
     error: str | None = None
     latency: float | None = None
@@ -141,19 +141,10 @@ class Job:
     def allow_again(self, upstream: Upstream) -> None:
         self.tried = tuple(other for other in self.tried if other is not upstream)
 
-    def note_queued(self) -> None:
-        self.queued = True
-
-    def note_half_closed(self) -> None:
-        self.half_closed = True
-
     def is_abandoned(self, now: float) -> bool:
         """A close looks like a half-close, so it counts only once the job has queued or is a second old."""
         has_closed = self.client is not None and self.client.eof and not self.half_closed
         return has_closed and (self.queued or now > self.began + 1)
-
-    def back_off(self, until: float) -> None:
-        self.not_before = until
 
     def wait_for_site(self, now: float) -> Wait:
         if self.not_before >= self.deadline:
@@ -162,9 +153,6 @@ class Job:
 
     def wait_until(self, moment: float) -> None:
         self.busy_until = min(self.busy_until, moment)
-
-    def stop_waiting(self) -> None:
-        self.busy_until = inf
 
     @property
     def may_repeat(self) -> bool:

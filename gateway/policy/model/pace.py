@@ -19,7 +19,7 @@ class Pace:
     gap: float = 0.0  # between two requests from one exit. It is 0 while the site has refused none.
     next_at: float = -inf  # for any exit
     exits: dict[Hashable, ExitPace] = field(default_factory=dict)  # in recent use
-    leader: ExitPace | None = None  # It goes a little quicker than the rest.
+    quickest: ExitPace | None = None  # It is let go a little quicker than the rest.
     pages: int = 0
     bad_urls: int = 0  # that are refused at any pace. `refusals.py` counts these.
     served_at: float = -inf
@@ -31,7 +31,7 @@ class Pace:
     refusals: float = 0.0  # lately. Each page wears a little off.
     slowdowns: int = 0  # that have not been undone
     progress: float = 0.0  # of the probing since the last of them
-    patience: float = 1.0  # That is this many times slower on a site with a quota.
+    probe_slowness: float = 1.0  # That is this many times slower on a site with a quota.
     quota: Quota | None = None  # until it is confirmed
     lone: Lone | None = None  # once a lone upstream has been refused
 

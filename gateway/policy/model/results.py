@@ -59,7 +59,7 @@ class Signs(NamedTuple):
     """What was notable about a result. Each sign is a phrase that can follow "it"."""
 
     faults: tuple[str, ...] = ()  # The client has probably not got its page.
-    oddities: tuple[str, ...] = ()  # These are only a reason to ask the upstream a question.
+    anomalies: tuple[str, ...] = ()  # These are only a reason to ask the upstream a question.
 
 
 NO_SIGNS = Signs()

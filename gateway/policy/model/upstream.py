@@ -83,7 +83,7 @@ class Vendor(Load):
     step: int = 1
 
     @property
-    def is_wary(self) -> bool:
+    def has_throttled(self) -> bool:
         """It has throttled lately, so no connection is kept that no client needs."""
         return self.refused_at > -inf
 
@@ -173,12 +173,12 @@ class Upstream(Breaker):
     @property
     def is_limited(self) -> bool:
         """Whether a connection that no client needs could keep out one that a client does."""
-        return self.vendor.is_wary or self.spec.max_connections is not None
+        return self.vendor.has_throttled or self.spec.max_connections is not None
 
     @property
     def may_keep_idle(self) -> bool:
         """Idle connections give way under a known limit. A vendor that throttles may have an unknown one."""
-        return not self.vendor.is_wary or self.vendor.cap < inf
+        return not self.vendor.has_throttled or self.vendor.cap < inf
 
     @property
     def why_withheld(self) -> str | None:
@@ -224,3 +224,4 @@ class Snapshot(NamedTuple):
     successes: int = 0
     failures: int = 0
     bytes: int = 0
+    unlisted_at: float = 0.0  # It is not stored.

@@ -14,8 +14,6 @@ LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 
 
 
 class Stats:
-    latency_bounds = LATENCY_BOUNDS
-
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix  # It keeps request ids apart across restarts and gateways.
         self.recent: deque[Job] = deque(maxlen=RECENT)
@@ -41,8 +39,8 @@ class Stats:
     def served(self) -> int:
         return self.outcomes[Outcome.SERVED]
 
-    def answer(self, job: Job, outcome: Outcome, verdict: Failure | None) -> None:
-        job.outcome, job.verdict = outcome, verdict
+    def answer(self, job: Job, outcome: Outcome, fault: Failure | None) -> None:
+        job.outcome, job.fault = outcome, fault
         self.outcomes[outcome] += 1
         if outcome is Outcome.SERVED:
             self.latency_sum += job.latency or 0

@@ -27,8 +27,7 @@ class Pool:
         self.upstreams: dict[str, Upstream] = {}
         self.accounts: dict[str, Account] = {}
         self.awaited: frozenset[str] = frozenset()  # pools with a list that has not been read yet
-        self.unlisted: dict[str, Snapshot] = {}
-        self._unlisted_at: dict[str, float] = {}  # the oldest first
+        self.unlisted: dict[str, Snapshot] = {}  # the oldest first
         self._vendors: WeakValueDictionary[str, Vendor] = WeakValueDictionary()
         self._by_exit_ip: dict[str, set[Upstream]] = {}
         # Whoever changes what an upstream's standing depends on calls this. The indexes subscribe to it.
@@ -54,8 +53,7 @@ class Pool:
         meter.upstreams += 1
         if account:
             account.members.append(upstream)
-        if self.unlisted.pop(id, None):
-            del self._unlisted_at[id]
+        self.unlisted.pop(id, None)
         self.set_exit_ip(upstream, past.exit_ip)
         return upstream
 
@@ -93,8 +91,8 @@ class Pool:
         return Snapshot(endpoint_id, upstream.health, score.proven, score.latency, upstream.exit_ip, *totals)
 
     def remember(self, id: str, snapshot: Snapshot) -> None:
-        self.unlisted[id] = snapshot
-        self._unlisted_at.setdefault(id, self._env.clock())
+        at = self.unlisted[id].unlisted_at if id in self.unlisted else self._env.clock()
+        self.unlisted[id] = snapshot._replace(unlisted_at=at)
 
     def enable_unlisted(self, id: str) -> None:
         self.remember(id, self.snapshot(id)._replace(health=HEALTHY))
@@ -103,13 +101,13 @@ class Pool:
     def expire(self, now: float) -> None:
         """Forget snapshots that are a week old or past the cap. An operator's `disable` is kept for good."""
         stale: list[str] = []
-        for id, unlisted_at in self._unlisted_at.items():
-            if len(self.unlisted) - len(stale) <= MAX_UNLISTED and now < unlisted_at + KEEP_UNLISTED:
+        for id, past in self.unlisted.items():
+            if len(self.unlisted) - len(stale) <= MAX_UNLISTED and now < past.unlisted_at + KEEP_UNLISTED:
                 break
-            if not self.unlisted[id].health.disabled_by_operator:
+            if not past.health.disabled_by_operator:
                 stale.append(id)
         for id in stale:
-            del self.unlisted[id], self._unlisted_at[id]
+            del self.unlisted[id]
 
     def set_exit_ip(self, upstream: Upstream, exit_ip: str | None) -> None:
         if sharing := self._by_exit_ip.get(upstream.exit_ip or ""):
