@@ -6,14 +6,14 @@ import ssl
 import time
 from functools import cached_property, lru_cache, partial
 from ipaddress import ip_address
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 from gateway.policy.engine import Engine
 from gateway.policy.model.attempt import Attempt, Role
 from gateway.policy.model.failures import Failed, Failure, Kind, Refused, Stage
 from gateway.policy.model.job import Job
 from gateway.policy.model.spec import SCHEMES, Spec
-from gateway.policy.model.upstream import Account
+from gateway.policy.model.upstream import Account, Vendor
 from gateway.upstream.ahead import Ahead
 from gateway.upstream.alarms import Alarms
 from gateway.upstream.batches import Batches, Step
@@ -48,6 +48,7 @@ class Dialer:
         self.ahead = Ahead(engine, self.idle, most_idle // 2)
         self.shared = SharedLinks(self.idle)
         self.connect_only = ConnectOnly()
+        self.had_room_at: WeakKeyDictionary[Vendor, float] = WeakKeyDictionary()  # as a tunnel showed
         self.logins_tried: WeakSet[Account] = WeakSet()  # These have had a 407 checked with a tunnel.
 
     @cached_property
@@ -67,8 +68,8 @@ class Dialer:
             return verifier
         return self._contexts.imitating(fingerprint, verifier, partial(_trusting, *roots))
 
-    def take_warm(self, job: Job, attempt: Attempt) -> Link | None:
-        """A connection to the upstream that was opened ahead, which may turn out to have been closed."""
+    def _take_warm(self, job: Job, attempt: Attempt) -> Link | None:
+        """Only for a tunnel. If the connection has closed or broken a cap, a plain request could not tell."""
         upstream, policy = attempt.upstream, self.engine.standby
         if not policy.is_worth_warming(job, upstream) or job.port == self.admin_port:
             return None
@@ -120,14 +121,15 @@ class Dialer:
         """A tunnel to the job's target. Raises `Failed`."""
         spec = attempt.upstream.spec
         handshake, suits_warm = protocol_of(spec).handshake, not (inner and SCHEMES[spec.scheme].tls)
-        if link := self.take_warm(job, attempt) if suits_warm else None:
+        if link := self._take_warm(job, attempt) if suits_warm else None:
             link.wait_until(partial(self.engine.timeouts.due, job, attempt))
             try:
                 await self._speak(handshake, job, attempt, link)
             except Failed as failed:
-                if not (failed.failure.kind is Kind.BAD_REPLY and failed.failure.unclear):
+                hung_up = failed.failure.kind is Kind.BAD_REPLY and failed.failure.unclear
+                if not (hung_up or failed.failure.status == 408):
                     raise
-                link = None  # It hung up, perhaps only because the connection had been idle.
+                link = None  # That may be only because the connection had been idle.
                 attempt.enter(Stage.CONNECT, time.monotonic())
         if not link:
             link = await self.connect(job, attempt, inner)
@@ -164,6 +166,7 @@ class Dialer:
         attempt = Attempt(like.upstream, now, now, credentials=like.credentials)
         try:
             link = await self.connect(job, attempt)
+            attempt.enter(Stage.HANDSHAKE, time.monotonic())
             try:
                 await protocol_of(attempt.upstream.spec).handshake(job, attempt, link)
             finally:

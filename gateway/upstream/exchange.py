@@ -17,7 +17,7 @@ from gateway.upstream.http2.fields import head_of
 from gateway.upstream.http2.stream import Http1Required, Stream, Unprocessed
 from gateway.upstream.http2.target import TargetConnection
 from gateway.upstream.link import Link
-from gateway.upstream.own_errors import checked_by_tunnel, is_the_targets
+from gateway.upstream.own_errors import CAP_STATUSES, checked_by_tunnel, is_the_targets, refusal_by_cap
 from gateway.upstream.protocols import protocol_of
 from gateway.upstream.request import Request
 from gateway.upstream.vendors import may_be_relayed
@@ -120,15 +120,16 @@ class Exchange:
         if job.repeatable or request.private or (request.server_name and upstream.may_rotate):
             link = dialer.idle.take(self._route)
         else:
-            is_worth_it = request.server_name or upstream.load.active + upstream.load.idle >= BUSY
-            link = dialer.idle.take_safest(self._route) if is_worth_it else None
-        if not link and job.repeatable and not self._tunnelled:
-            link = dialer.take_warm(job, self.attempt)
+            link = dialer.idle.take_safest(self._route) if request.server_name else self._just_used()
         return self.use(link) if link else None
+
+    def _just_used(self) -> Link | None:
+        load = self.attempt.upstream.load
+        return self._dialer.idle.take_just_used(self._route) if load.active + load.idle >= BUSY else None
 
     def use(self, link: Link) -> None:
         """Take a connection that has been open for a while."""
-        link.was_idle = True
+        link.was_idle, self.attempt.is_reused = True, link.times_kept > 0
         self._adopt(link)
 
     def _adopt(self, link: Link) -> None:
@@ -221,6 +222,8 @@ class Exchange:
                     interim(head)
             else:
                 raise BadReply("endless interim replies")
+            if head.status == 408 and link.was_idle and job.repeatable:
+                raise ConnectionResetError("it timed the idle connection out")
             if head.status == 101 and not self.request.upgrade:
                 raise BadReply("101 to a request that asked for no upgrade")
             self.body = Framed(link, head, method) if isinstance(link, Stream) else body_of(head, method)
@@ -257,10 +260,13 @@ class Exchange:
         if suspect and self._can_resend():
             link.abort()
             return await self._resend_in_tunnel(interim)
-        if failure is None:
+        if failure is None and (self.head.status not in CAP_STATUSES or link.was_idle):
             return None
         try:
-            failure = await self._attributed(failure)
+            if failure:
+                failure = await self._attributed(failure)
+            elif not (failure := await refusal_by_cap(self._dialer, job, attempt, self.head.status)):
+                return None
         except BaseException:
             link.abort()
             raise

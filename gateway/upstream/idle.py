@@ -54,10 +54,18 @@ class IdleLinks:
         """One that its peer is not about to close: it is fresh, or a far older one is still open."""
         links, now = self._by_route.get(route, []), time.monotonic()
         for link in reversed(links):
-            age = now - link.idle_since
-            if link.eof or link.buffer or not (link.times_kept > 1 or age > CLOSES_AT_ONCE):
-                continue
-            if age < SHORTEST_KEEP_ALIVE or _is_outlived(link, links):
+            is_fresh = now < link.idle_since + SHORTEST_KEEP_ALIVE
+            if _stays_open(link, now) and (is_fresh or _is_outlived(link, links)):
+                return self._remove(link, links)
+        return None
+
+    def take_just_used(self, route: Hashable) -> Link | None:
+        """Safer still, for where a new connection would cost little."""
+        links, now = self._by_route.get(route, []), time.monotonic()
+        for link in reversed(links):
+            if now > link.idle_since + 2 * CLOSES_AT_ONCE:
+                break
+            if _stays_open(link, now):
                 return self._remove(link, links)
         return None
 
@@ -109,6 +117,11 @@ class IdleLinks:
         upstream.load.idle -= 1
         upstream.vendor.idle -= 1
         return link
+
+
+def _stays_open(link: Link, now: float) -> bool:
+    """Whether its peer has shown that it does not close after each response."""
+    return not (link.eof or link.buffer) and (link.times_kept > 1 or now > link.idle_since + CLOSES_AT_ONCE)
 
 
 def _is_outlived(link: Link, links: list[Link]) -> bool:

@@ -1,12 +1,18 @@
 """Whether an error on plain HTTP is the upstream's own. A site can send the same, but not in a tunnel."""
 
+import time
 from dataclasses import replace
+from math import inf
 
 from gateway.policy.model.attempt import Attempt
 from gateway.policy.model.failures import Blame, Failure, Kind
 from gateway.policy.model.job import Job
 from gateway.upstream.dialer import Dialer
 from gateway.upstream.link import Link
+
+CAP_STATUSES = (429, 503)  # A vendor at its cap may answer with these, and not mark them as its own.
+BUSY = 8  # connections to one vendor
+RECHECK = 0.1
 
 
 async def checked_by_tunnel(
@@ -26,6 +32,22 @@ async def checked_by_tunnel(
         return replace(failure, unclear=True, tunnel_opens=keeps_reply)
     is_confirmed = not has_worked or refused.blame is Blame.ACCOUNT or refused.kind is Kind.BAD_REPLY
     return failure if is_confirmed else replace(failure, unclear=True)
+
+
+async def refusal_by_cap(dialer: Dialer, job: Job, attempt: Attempt, status: int) -> Failure | None:
+    """The failure of a tunnel, if the vendor is busy and refuses that as it did a plain request."""
+    vendor, now = attempt.upstream.vendor, time.monotonic()
+    if (
+        not job.id
+        or vendor.active + vendor.idle < BUSY
+        or now < dialer.had_room_at.get(vendor, -inf) + RECHECK
+    ):
+        return None
+    refused = await dialer.try_tunnel(job, attempt)
+    if refused and refused.status == status:
+        return refused
+    dialer.had_room_at[vendor] = now
+    return None
 
 
 def is_the_targets(job: Job, failure: Failure) -> bool:

@@ -50,7 +50,7 @@ def test_with_few_connections_a_throttle_is_about_the_rate_but_still_stops_stand
     refused = next(request for request in requests if request.upstream is not standby.upstream)
     assert (refused.fail(Kind.PROXY_THROTTLED).upstream.health.state, vendor.cap) == (State.COOLING, inf)
     assert not bench.engine.standby.may_hold(standby.upstream)
-    assert bench.engine.standby.pick(bench.engine.new_job("CONNECT", "site.test", 443)) is None
+    assert a_standby(bench) is None
 
 
 def test_an_endpoint_that_always_refuses_does_not_drag_the_cap_down():
@@ -94,8 +94,7 @@ def test_one_unmarked_refusal_among_many_connections_is_retried_and_pauses_stand
     refused, may_be_cap = requests[-1].fail(Kind.TUNNEL_REFUSED, status=403), connections > 8
     assert (bool(bench.engine.search.once_more(refused.job, bench.now)), vendor.cap) == (may_be_cap, inf)
     for is_paused in may_be_cap, False:
-        standby = bench.engine.standby.pick(bench.engine.new_job("CONNECT", "site.test", 443))
-        assert (standby is None) == is_paused
+        assert (a_standby(bench) is None) == is_paused
         bench.wait(11)
 
 
@@ -160,3 +159,47 @@ def test_a_failure_that_is_charged_to_another_attempt_teaches_no_cap_and_cools_n
     _, requests, vendor = busy(12)
     refused = requests[-1].fail(Kind.PROXY_THROTTLED, is_charged=False)
     assert (vendor.cap, refused.upstream.health.state, vendor.active) == (inf, State.ELIGIBLE, 11)
+
+
+def a_standby(bench):
+    return bench.engine.standby.pick(bench.engine.new_job("CONNECT", "site.test", 443))
+
+
+@pytest.mark.parametrize(("is_ahead", "spent"), [(True, [1, 1, 0, 0, 0, 0]), (False, [1] * 6)])
+def test_any_refusals_beside_what_was_opened_ahead_soon_cost_no_attempt_and_then_stop_it(is_ahead, spent):
+    bench, requests, _ = busy(6)
+    requests[-1].open(0)
+    if is_ahead:
+        assert a_standby(bench)
+    refused = [bench.start().fail(Kind.TUNNEL_REFUSED, status=502) for _ in range(6)]
+    assert [request.job.spent for request in refused] == spent
+    assert [type(event) for event in bench.events] == [Throttled] * is_ahead
+
+
+def test_a_pause_doubles_if_it_is_soon_needed_again_and_idle_connections_give_way_in_it():
+    bench, _, vendor = busy(12, 1)
+    pauses = []
+    for rest in 11, 21, 100, 0:
+        bench.start().open(0)
+        bench.start().fail(Kind.PROXY_THROTTLED, unclear=True, status=403)
+        pauses.append(vendor.full_until - bench.now)
+        assert bench.engine.limits.in_the_way_of(bench.upstreams[0]) is vendor
+        bench.wait(rest)
+        bench.prove(host="site.test")
+    assert pauses == pytest.approx([10, 20, 40, 10], abs=0.5)
+
+
+def test_an_outage_does_not_drag_the_cap_down_with_each_refusal():
+    _, requests, vendor = busy(40, 1)
+    for request in reversed(requests):
+        request.fail(Kind.TUNNEL_REFUSED, status=503)
+    assert vendor.cap == 32
+
+
+def test_an_answer_on_a_kept_connection_does_not_show_room_for_a_new_one():
+    _, requests, vendor = busy(15, 1)
+    for kept in requests[:3]:
+        requests.pop().fail(Kind.TUNNEL_REFUSED, status=503)
+        kept.attempt.is_reused = True
+        kept.succeed(seconds=0)
+    assert vendor.cap == 10

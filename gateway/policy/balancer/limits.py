@@ -61,7 +61,8 @@ class Limits:
         load, vendor, limit = upstream.load, upstream.vendor, upstream.spec.max_connections
         if limit and load.active + load.idle > self._env.share_of(limit):
             return load
-        return vendor if vendor.active + vendor.idle > vendor.cap else None
+        is_full = vendor.active + vendor.idle > vendor.cap or self._env.clock() < vendor.full_until
+        return vendor if is_full else None
 
     def begin(self, job: Job, upstream: Upstream, role: Role = Role.ORDINARY, exit: str = "") -> Attempt:
         env, site, account, now = self._env, job.site, upstream.account, self._env.clock()

@@ -197,7 +197,7 @@ def _may_do_better(attempt: Attempt) -> bool:
     if attempt.upstream.spec.rotating:
         return failure.blame in (Blame.UNCLEAR, Blame.BODY, Blame.BLOCK)
     if failure.kind is Kind.TUNNEL_REFUSED and failure.status:  # A 403 may be a hidden cap's.
-        return failure.status >= 500 or attempt.upstream.vendor.doubted_at >= attempt.began
+        return failure.status >= 500 or attempt.began < attempt.upstream.vendor.full_until
     return attempt.upstream.is_lone and failure.blame in (Blame.UNCLEAR, Blame.BODY, Blame.BLOCK)
 
 

@@ -12,7 +12,6 @@ from gateway.policy.pool.upstreams import Pool
 
 NEAR = 0.003  # An upstream that has opened a tunnel this quickly has no round trip worth saving.
 RAMP = 3
-PAUSE = 10.0  # after one refusal that may have been a cap's
 
 
 @dataclass(slots=True)
@@ -65,7 +64,9 @@ class Standby:
         return attempt.began + max(EARLIEST_HEDGE, usual * (1.5 if attempt.upstream.may_rotate else 3))
 
     def may_hold(self, upstream: Upstream) -> bool:
-        return upstream.standing is Standing.READY and not upstream.vendor.has_throttled
+        vendor = upstream.vendor
+        may_be_full = vendor.has_throttled or self.search.env.clock() < vendor.full_until
+        return upstream.standing is Standing.READY and not may_be_full
 
     def adopt(self, job: Job, upstream: Upstream) -> Attempt | None:
         """The attempt for a standby through this upstream, if the job may still use that."""
@@ -90,11 +91,12 @@ class Standby:
         is_crowded = limit and 2 * (load.active + load.idle + 1) > self.search.env.share_of(limit)
         # A vendor may have a cap that it does not state, so these grow a few at a time.
         most = vendor.most_accepted + max(RAMP, vendor.most_accepted // 8)
-        is_near_cap = vendor.active + vendor.idle >= most or job.began < vendor.doubted_at + PAUSE
+        is_near_cap = vendor.active + vendor.idle >= most
         if is_crowded or (is_near_cap and (upstream.account or upstream.is_lone)):
             return None
         if not (upstream.score.proven and self.may_hold(upstream)):
             return None
+        vendor.ahead_at = job.began
         if upstream.meter.priced:
             self.priced += 1
         return self.search.limits.begin(job, upstream, Role.STANDBY)

@@ -37,6 +37,8 @@ class Attempt:
     vendor_load: int = 0  # the connections that its vendor had when it began, its own among them
     credentials: Credentials | None = None
     stage: Stage = Stage.CONNECT
+    is_refunded: bool = False  # It does not count against the budget, whatever its failure.
+    is_reused: bool = False  # Its connection has carried a request before.
     is_warm: bool = False  # Its connection to the upstream was opened ahead.
     hedge: bool = False
     late: bool = False  # A hedge has overtaken it, or its page is overdue.

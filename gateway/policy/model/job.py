@@ -133,9 +133,9 @@ class Job:
         if failure.timed_out and attempt.sent:
             self.slow_fetches += 1
             attempt.left = self.client is not None and self.client.eof
-        if failure.kind.retry in (Retry.ANY, Retry.FREE):
+        if failure.kind.retry in (Retry.ANY, Retry.FREE) or attempt.is_refunded:
             self.allow_again(attempt.upstream)
-        if failure.kind.retry is Retry.FREE:
+        if failure.kind.retry is Retry.FREE or attempt.is_refunded:
             self.spent -= 1
 
     def allow_again(self, upstream: Upstream) -> None:

@@ -78,7 +78,10 @@ class Vendor(Load):
     most_accepted: int = 0  # the most connections that it has been seen to have open at once
     refused_by: tuple[str, ...] = ()  # the upstreams that have refused since one last accepted
     refused_at: float = -inf  # It is forgotten along with the cap.
-    doubted_at: float = -inf  # when it last gave a refusal that may have been a cap's
+    refusals: float = 0.0  # of any kind, lately. Each acceptance wears a little off.
+    full_until: float = -inf  # It may be at a cap that is not known, so nothing is opened ahead until then.
+    pause: float = 0.0  # the length of the last such time
+    ahead_at: float = -inf  # when something was last opened ahead. `balancer/standby.py` writes it.
     raise_at: float = inf
     step: int = 1
 
