@@ -10,7 +10,6 @@ from prometheus_client.registry import Collector
 from gateway.admin import views
 from gateway.admin.backend import Backend
 from gateway.policy.model.failures import Kind
-from gateway.policy.pool.stats import LATENCY_BOUNDS
 
 
 def registry_for(backend: Backend) -> CollectorRegistry:
@@ -73,7 +72,7 @@ class _Collector(Collector):
             (gauge, "source_problems", "Sources that cannot be read", len(backend.source_problems())),
         ):
             yield family(f"rotagate_{name}", text, value=value)
-        bounds = [*map(str, LATENCY_BOUNDS), "+Inf"]
+        bounds = [*map(str, stats.latency_bounds), "+Inf"]
         buckets = list(zip(bounds, accumulate(stats.latencies), strict=True))
         text = "From a request's arrival to the target's first bytes"
         yield HistogramMetricFamily("rotagate_latency_seconds", text, buckets, stats.latency_sum)

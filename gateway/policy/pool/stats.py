@@ -21,6 +21,7 @@ class Stats:
         self.jobs = self.failed = self.abandoned = 0
         self.outcomes = dict.fromkeys(Outcome, 0)
         self.failures: Counter[str] = Counter()
+        self.latency_bounds = LATENCY_BOUNDS
         self.latencies = [0] * (len(LATENCY_BOUNDS) + 1)  # by upper bound, and then the rest
         self.latency_sum = 0.0
 
