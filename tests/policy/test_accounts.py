@@ -324,5 +324,6 @@ def test_a_login_from_before_a_pause_does_not_lift_it():
     bench, its = account(20)
     old = bench.start(bench.prove()[0]).open()
     reject(bench, bench.upstreams[1:9])
+    bench.events.clear()
     old.answer()
-    assert its.paused
+    assert (its.paused, bench.take(Notice)) == (True, [])

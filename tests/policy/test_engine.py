@@ -283,3 +283,15 @@ def test_a_job_that_ran_out_of_time_at_a_paced_site_is_told_so():
     request = Request(bench, bench.job())
     bench.wait(25)
     assert "site.test was refusing requests as too quick" in str(request.refusal())
+
+
+def test_a_snapshot_is_kept_for_a_week_from_its_first_time_or_until_its_upstream_is_listed():
+    bench = Bench(specs(2))
+    pool, (back, gone) = bench.engine.pool, bench.prove()
+    bench.load([])
+    bench.wait(6 * 86400)
+    pool.enable_unlisted(gone.id)
+    bench.load([back.spec])
+    assert list(pool.unlisted) == [gone.id]
+    bench.wait(86400 + 1)
+    assert not pool.unlisted

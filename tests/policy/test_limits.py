@@ -188,3 +188,20 @@ def test_an_unused_tunnel_gives_back_its_place_in_the_budget_for_exploration_onl
 
 def test_a_plain_post_starts_no_login():
     assert not Bench(specs(1)).job(method="POST").may_log_in
+
+
+def test_a_sites_limit_does_not_hold_up_the_first_job_through_an_upstream_with_its_own():
+    bench = Bench(specs(1, max_connections=5), sites={"site.test": SiteRule(max_connections=1)})
+    assert [bench.start().wait for _ in range(2)] == [None, 1]
+
+
+def test_a_checks_attempt_is_counted_and_one_that_is_opened_ahead_is_not():
+    bench = Bench(specs(1))
+    limits, job = bench.engine.limits, bench.engine.own_job("site.test", 80, 5)
+    for role in Role.STANDBY, Role.ORDINARY:
+        limits.begin(job, bench.upstreams[0], role)
+    assert limits.attempts == 1
+
+
+def test_the_load_on_a_host_of_several_upstreams_with_no_login_is_not_noted():
+    assert [Bench(specs(size)).start().attempt.vendor_load for size in (1, 2)] == [1, 0]

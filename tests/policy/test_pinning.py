@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from gateway.policy.model.events import SessionChanged
 from gateway.policy.model.failures import Failure, Kind, Stage
 from gateway.policy.model.job import Claim
 from gateway.policy.model.options import EVERYTHING
@@ -434,7 +435,9 @@ def report_all(size):
 def test_a_session_does_not_leave_one_blocked_upstream_for_another():
     bench = report_all(3)
     pin = bench.serve(user="session-a", host="other.test")
+    bench.events.clear()
     assert {bench.start(user="session-a").transfer().upstream for _ in range(9)} == {pin}
+    assert not bench.take(SessionChanged)
 
 
 def test_a_session_leaves_an_upstream_that_it_reported_once_another_is_free():
@@ -444,3 +447,18 @@ def test_a_session_leaves_an_upstream_that_it_reported_once_another_is_free():
     bench.load(specs(3))
     assert bench.serve(user="session-a", host="other.test") is pin
     assert bench.serve(user="session-a") is bench.upstreams[2]
+
+
+def test_first_requests_agree_on_a_reported_upstream_though_another_is_freed_between_them():
+    bench = report_all(2)
+    first = bench.start(user="session-a")
+    bench.load(specs(3))
+    assert bench.start(user="session-a").upstream is first.upstream
+
+
+def test_a_strict_sessions_report_is_not_about_a_later_cooldown_of_another_kind():
+    bench, pin = settled(1, user="session-a,strict")
+    bench.engine.reports.by_session("a", "site.test", None)
+    bench.wait(300)
+    bench.engine.blocks.add("site.test", pin.id, Failure(Kind.TUNNEL_REFUSED, Stage.HANDSHAKE, ""), bench.now)
+    assert bench.start(user="session-a,strict").upstream is pin

@@ -112,3 +112,9 @@ def test_a_slow_page_is_compared_once():
     suspicion = request.upstream.trust.suspicion
     assert request.deliver(waited=3).upstream.trust.suspicion == suspicion > 0
     assert request.job.outcome is Outcome.SERVED
+
+
+def test_a_page_that_has_come_is_not_counted_against_its_session_by_a_late_timer():
+    request = Bench(specs(3)).start(user="session-a").page()
+    request.engine.results.trickled(request.job, request.attempt, Page(200, 100, 1, 2.0))
+    assert request.job.session.failover.strikes == 0

@@ -336,3 +336,9 @@ def test_a_sites_name_does_not_change_how_long_a_refused_client_is_told_to_wait(
     failure = Failure(Kind.BAD_RESULTS, Stage.BODY, "")
     bench.engine.blocks.add("proxy_auth.test", bench.upstreams[0].id, failure, bench.now)
     assert bench.refusal(host="proxy_auth.test").retry_after == search.LAST_RESORT_GAP
+
+
+def test_an_upstream_with_no_block_that_the_strategy_passes_over_is_no_last_resort():
+    bench = Bench(specs(2))
+    bench.block(bench.upstreams[1])
+    assert bench.engine.search.find(bench.job(), bench.now, lambda *_: None)[0] is bench.upstreams[1]

@@ -368,3 +368,23 @@ def test_a_sessions_new_address_does_not_wait_for_the_turn_of_its_old_one(option
     assert bench.start(user="session-a", url=2).wait == 5
     bench.engine.sessions.end("a")
     assert bench.start(user="session-a", url=3).wait == wait
+
+
+def test_a_lease_has_turns_of_its_own_on_an_endpoint():
+    bench = Bench(specs(1, rotating=True))
+    bench.pace(5)
+    bench.lease(bench.upstreams[0])
+    bench.start(user="lease-x", url=1).succeed(seconds=0)
+    assert bench.start(user="lease-x", url=2).wait == 5
+    bench.lease(bench.upstreams[0], id="y")
+    assert bench.start(user="lease-y", url=3).wait is None
+
+
+def test_a_pace_that_has_worn_off_leaves_no_count_of_refusals_for_the_next():
+    bench = Bench(specs(2))
+    bench.pace(0.002)
+    pace = bench.pace_of()
+    pace.refusals = 5.0
+    bench.now += 3 * pacing.HALF_LIFE
+    ask(bench)
+    assert (pace.gap, pace.refusals, pace.slowdowns) == (0, 0, 0)
