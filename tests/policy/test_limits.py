@@ -205,3 +205,12 @@ def test_a_checks_attempt_is_counted_and_one_that_is_opened_ahead_is_not():
 
 def test_the_load_on_a_host_of_several_upstreams_with_no_login_is_not_noted():
     assert [Bench(specs(size)).start().attempt.vendor_load for size in (1, 2)] == [1, 0]
+
+
+def test_a_vendors_cap_is_in_the_way_only_once_its_connections_exceed_it():
+    bench = Bench(specs(1))
+    upstream, in_the_way_of = bench.start().upstream, bench.engine.limits.in_the_way_of
+    upstream.vendor.cap, upstream.vendor.idle = 2, 1
+    assert in_the_way_of(upstream) is None
+    upstream.vendor.idle = 2
+    assert in_the_way_of(upstream) is upstream.vendor

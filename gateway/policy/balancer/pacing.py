@@ -272,6 +272,6 @@ def _key(job: Job, upstream: Upstream, digits: str) -> Hashable:
     if not upstream.changes_exit or (known and known.gap and lone.may_be_one_address(upstream)):
         return upstream.exit_ip or upstream.id
     if job.session is None:
-        return job.options.lease and (upstream.id, job.options.lease)
+        return job.options.lease
     follows_digits = upstream.spec.rotating or "session" in upstream.placeholders
     return upstream.id, job.session.name, digits if follows_digits else None
