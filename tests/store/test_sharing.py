@@ -203,7 +203,8 @@ async def test_gateways_can_start_together_on_an_empty_database(world, shared):
     assert max([(await status(gateway))["gateways"] for gateway in gateways]) == 5
 
 
-async def test_catching_up_does_not_read_every_session(world, shared):
+async def test_catching_up_does_not_read_every_session(world, shared, monkeypatch):
+    monkeypatch.setattr("gateway.store.store.prune", lambda *_: asyncio.sleep(0))  # That does read them all.
     site, gateway = await world.site(), await world.gateway([await world.upstream()], state=shared.location)
     for name in range(30):
         await gateway.exit_for(site.url(), user=f"session-{name}")
