@@ -11,6 +11,7 @@ import pytest
 from aiohttp import web
 
 from gateway.demo.fleet import Mode
+from tests.kit import until
 from tests.policy.shop import Bucket
 from tests.proxy.decrypted import Scraper, intercepting
 
@@ -59,6 +60,7 @@ async def test_a_session_gets_its_turns_on_a_paced_site_beside_other_clients(wor
             await scraper.get(site.url(tls=True))
 
     others = [asyncio.create_task(crawl()) for _ in range(4)]
+    await until(lambda: len(site.hits) - site.refused > 30, 10)  # The pace is learned by then.
     session = Scraper(world, gateway, "session-a")
     statuses = [(await session.get(site.url(tls=True))).status for _ in range(12)]
     for task in others:
